@@ -1,0 +1,2931 @@
+"""The worker: one process that owns one session. It provides the `lane` and `models` services over its pipes.
+
+The journal says what has happened, and the run loop looks at it to choose the next step. A fresh run and a run resumed
+after a crash are therefore the same code. To see that first, start at `Agent._drive`.
+
+Sections, each using only those above it:
+    Files, Journal, Lane, Providers, Model errors, HTTP, Replies, Chat Completions, Anthropic Messages,
+    OpenAI Responses, Requests, Login, File tools, The shell, Tool table, Compaction, Agent, Services, main
+"""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import io
+import json
+import os
+import re
+import socket
+import stat
+import sys
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+from mini_proto import (
+    LANE,
+    MAX_FRAME_BYTES,
+    MODELS,
+    THINKING_LEVELS,
+    WORKER,
+    Cancelled,
+    Connection,
+    Failure,
+    Future,
+    Lines,
+    Loop,
+    Peer,
+    Throttle,
+    calls_of,
+    context_tokens,
+    decode_text,
+    encode_frame,
+    estimate_tokens,
+    event_frame,
+    from_json,
+    new_id,
+    now_ms,
+    open_private,
+    printable,
+    reduce,
+    report_bug,
+    run_failed,
+    sniff,
+    state_path,
+    text_of,
+    to_json,
+    too_deep,
+)
+
+if TYPE_CHECKING:
+    import http.client
+    import ssl
+    import subprocess
+    from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+    from typing import ParamSpec, TypeVar
+
+    from mini_proto import (
+        Block,
+        Entry,
+        Event,
+        InputKind,
+        Json,
+        LaneState,
+        Message,
+        ModelRef,
+        ModelsState,
+        Operation,
+        Outcome,
+        Queued,
+        Snapshot,
+        Task,
+        Usage,
+        Watch,
+    )
+
+    T = TypeVar("T")
+    P = ParamSpec("P")
+
+WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)  # What odd JSON makes code raise.
+
+# --- Files ---
+
+
+def sync(fd: int) -> None:
+    if sys.platform == "darwin":  # There fsync stops at the drive's cache.
+        with suppress(OSError):  # Not every file system has the stronger call.
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(fd)
+
+
+def sync_folder(path: str) -> None:
+    """A new name is durable only once its folder is."""
+    with suppress(OSError):  # A folder may be writable but unreadable, or on a file system that cannot sync it.
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            sync(folder)
+        finally:
+            os.close(folder)
+
+
+def write_new(path: str, data: bytes, mode: int = 0o600) -> None:
+    """Create a file, whole and synced, or leave nothing."""
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        try:
+            file.write(data)
+            file.flush()
+            sync(file.fileno())
+        except OSError:
+            os.unlink(path)
+            raise
+
+
+def replace_file(path: str, data: bytes, mode: int, prepare: Callable[[str], object] = str) -> None:
+    """Swap in new content in one step. `prepare` may adjust the new file first."""
+    scratch = os.path.join(os.path.dirname(path), f".mini-{new_id()}.tmp")
+    write_new(scratch, data, mode)
+    try:
+        prepare(scratch)
+        os.replace(scratch, path)
+    except OSError:
+        os.unlink(scratch)
+        raise
+    sync_folder(os.path.dirname(path))
+
+
+def stamp_of(path: str) -> tuple[int, int, int] | None:
+    """Changes when the file does. None if there is no file."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def well_formed(value: T) -> T:
+    """JSON with valid Unicode throughout: the halves of a surrogate pair are joined, and a lone one is replaced."""
+    if isinstance(value, dict):
+        return cast("T", {well_formed(key): well_formed(item) for key, item in value.items()})
+    if isinstance(value, list):
+        return cast("T", [well_formed(item) for item in value])
+    if isinstance(value, str) and not value.isascii():
+        return cast("T", value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace"))
+    return value
+
+
+def clip(text: str, limit: int) -> str:
+    """At most about `limit` characters, taken from both ends."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}\n[… {len(text) - limit} characters left out …]\n{text[len(text) - limit // 2 :]}"
+
+
+# --- Journal ---
+# A header line, then the lane's durable events, one a line. docs/durability.md describes the format.
+
+FORMAT_VERSION = 1
+LOCK_WAIT_S = 3  # A dismissed worker has one second to go.
+
+SHAPES: dict[str, dict[str, type | tuple[type, ...]]] = {  # The fields that each `type` or `role` must have.
+    "session": {},
+    "run_start": {"runId": str, "startedAt": int},
+    "run_end": {"status": str},
+    "compaction_start": {"runId": str, "startedAt": int},
+    "compaction_end": {"status": str},
+    "operation_abort": {},
+    "entry_added": {"entry": dict},
+    "tool_intent": {"toolCallId": str},
+    "queue_update": {"queues": list},
+    "usage": {"totals": dict},
+    "config_update": {"property": str, "value": (str, dict)},
+    "navigation_end": {"tipId": (str, type(None))},
+    "message": {"message": dict},
+    "compaction": {"summary": str, "tokensBefore": int, "retainedTail": list},
+    "user": {"content": list},
+    "assistant": {"content": list, "stopReason": str},
+    "toolResult": {"content": list, "toolCallId": str, "toolName": str, "isError": bool},
+    "text": {"text": str},
+    "thinking": {"thinking": str},
+    "toolCall": {"id": str, "name": str, "arguments": dict},
+    "image": {"data": str, "mimeType": str},
+}
+NESTED = ("entry", "message", "content", "retainedTail", "queues")
+
+
+def check_shape(value: Json) -> None:
+    for name, kind in SHAPES[value.get("role") or value["type"]].items():
+        if not isinstance(field := value[name], kind):
+            raise TypeError(name)
+        if name in NESTED:
+            for inner in value[name] if isinstance(field, list) else [field]:
+                check_shape(inner)
+
+
+def parse_record(line: bytes) -> Event | None:
+    """None for an unreadable line. Damage that is still JSON is caught here, before it can poison a request."""
+    try:
+        record: Json = from_json(line.decode())
+        check_shape(record)
+    except WRONG_SHAPE:
+        return None
+    return cast("Event", record)
+
+
+class Journal:
+    """Owns the session's file and the lock on it. There is no file until `create`."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._file: io.FileIO | None = None
+        self._size = 0
+        self._torn = False
+
+    @property
+    def exists(self) -> bool:
+        return self._size > 0
+
+    def load(self) -> Iterator[Event | None]:
+        if not os.path.exists(self.path):
+            return
+        try:
+            with open(self._open().fileno(), "rb", 1 << 16, closefd=False) as lines:
+                lines.seek(0)
+                for line in lines:
+                    if not self._size:
+                        self._check_version(line)
+                    self._size += len(line)
+                    self._torn = not line.endswith(b"\n")
+                    if not line.isspace():
+                        yield parse_record(line)
+        except OSError as error:
+            raise Failure(f"Cannot open the journal {self.path}: {error.strerror}.") from None
+
+    def create(self, header: Json, events: Sequence[Event]) -> None:
+        folder = os.path.dirname(self.path)
+        for path in (os.path.dirname(folder), folder):
+            os.makedirs(path, 0o700, exist_ok=True)
+            sync_folder(os.path.dirname(path))
+        if os.fstat(self._open().fileno()).st_size:
+            raise Failure(f"Another worker has created {self.path}. Open the session again.")
+        try:
+            self.append([{"type": "session", "version": FORMAT_VERSION, **header}, *events], durable=True)
+        except OSError:
+            os.unlink(self.path)
+            self._file = None
+            raise
+        sync_folder(folder)
+
+    def append(self, records: Sequence[Mapping[str, object]], durable: bool) -> None:
+        """All of the records are written, or none. `durable` also waits for the disk."""
+        file = self._open()
+        data = ("\n" * self._torn + "".join(to_json(record) + "\n" for record in records)).encode()
+        try:
+            written = 0
+            while written < len(data):
+                written += file.write(data[written:])
+            if durable:
+                sync(file.fileno())
+        except OSError:
+            self._torn = True  # In case the next line fails too.
+            file.truncate(self._size)
+            raise
+        self._size += len(data)
+        self._torn = False
+
+    def _open(self) -> io.FileIO:
+        deadline = time.monotonic() + LOCK_WAIT_S
+        while not self._file:
+            file = io.FileIO(self.path, "a+", opener=open_private)
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._file = file
+            except BlockingIOError:
+                file.close()
+                if time.monotonic() > deadline:
+                    raise Failure(f"Another process has locked the journal {self.path}.") from None
+                time.sleep(0.005)
+        return self._file
+
+    def _check_version(self, header: bytes) -> None:
+        with suppress(*WRONG_SHAPE):  # A damaged header costs that line alone, like any other.
+            if (version := json.loads(header)["version"]) > FORMAT_VERSION:
+                formats = f"format {version}, and this one reads up to {FORMAT_VERSION}"
+                raise Failure(f"{self.path} is from a newer mini: it has {formats}. Upgrade mini to open it.")
+
+
+# --- Lane ---
+
+NO_MODEL: ModelRef = {"provider": "", "modelId": ""}
+
+
+def usage_of(uncached: int = 0, output: int = 0, cache_read: int = 0, cache_write: int = 0) -> Usage:
+    counts = {"input": uncached, "output": output, "cacheRead": cache_read, "cacheWrite": cache_write}
+    return {name: int(count) for name, count in counts.items()} | {"totalTokens": int(sum(counts.values()))}
+
+
+def text_message(role: str, text: str) -> Message:
+    return {"role": role, "content": [{"type": "text", "text": text}]}
+
+
+def result_message(call: Block, content: str | list[Block], failed: bool = False) -> Message:
+    blocks: list[Block] = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return {
+        "role": "toolResult",
+        "toolCallId": call["id"],
+        "toolName": call["name"],
+        "content": blocks,
+        "isError": failed,
+    }
+
+
+def without_opaque(block: Block) -> Block:
+    return cast("Block", {key: value for key, value in block.items() if key != "opaque"})
+
+
+def for_the_wire(entry: Entry) -> Entry:
+    """Image data and opaque state are for the model alone."""
+
+    def public(message: Message) -> Message:
+        blocks = [without_opaque(block) if "opaque" in block else block for block in message["content"]]
+        return {**message, "content": [{**block, "data": ""} if "data" in block else block for block in blocks]}
+
+    if entry["type"] == "compaction":
+        return {**entry, "retainedTail": [public(message) for message in entry["retainedTail"]]}
+    return {**entry, "message": public(entry["message"])}
+
+
+class Lane:
+    """Owns the session's state. It changes only by events: `commit` journals them first, and `emit` does not."""
+
+    def __init__(self, journal: Journal, cwd: str, tool_names: list[str]) -> None:
+        self.journal, self.cwd = journal, cwd
+        self.session_id = os.path.basename(journal.path).removesuffix(".jsonl")
+        self.state: LaneState = {  # What every presentation has a replica of.
+            "lane": "main",
+            "transcript": [],
+            "tipId": None,
+            "configuration": {"model": NO_MODEL, "thinkingLevel": "off", "activeToolNames": tool_names},
+            "stats": {"messageCount": 0, "usage": usage_of()},
+            "operation": None,
+            "queues": [],
+            "faulted": False,
+        }
+        self.entries: dict[str, Entry] = {}  # Of every branch, with the parts that the wire leaves out.
+        self.input_ids: set[str] = set()
+        self.call_ids: set[str] = set()
+        self.begun: set[str] = set()  # Calls whose intent is on record.
+        self.publish: Callable[[Event], None] = lambda event: None
+
+    def replay(self) -> None:
+        for record in self.journal.load():
+            try:
+                if record:
+                    self._apply(self._mended(record))
+                    continue
+            except WRONG_SHAPE:
+                pass
+            self.begun.update(call["id"] for call in self.unanswered_calls())  # The lost line may be an intent.
+
+    def commit(self, *events: Event, durable: bool = True, regardless: bool = False) -> None:
+        """Journal, then emit. If the journal fails, nothing happens; unless the events must happen `regardless`."""
+        try:
+            if self.journal.exists:
+                self.journal.append(events, durable)
+            elif first := next((event["entry"] for event in events if "entry" in event), None):
+                self._create_journal(first, events)
+        except OSError as error:
+            message = f"Cannot write the journal {self.journal.path}: {error.strerror}. Fix that, then send again."
+            self.emit({"type": "fault", "message": message})
+            if not regardless:
+                raise Failure(message) from None
+        for event in events:
+            self.emit(event)
+
+    def emit(self, event: Event) -> None:
+        event = self._apply(event)
+        if event["type"] != "tool_intent":
+            self.publish({**event, "lane": "main"})
+
+    def next_entry(self, fields: Entry, entry_id: str | None = None) -> Event:
+        link: Entry = {"id": entry_id or new_id(), "parentId": self.state["tipId"], "timestamp": now_ms()}
+        return {"type": "entry_added", "entry": {**link, **well_formed(fields)}}
+
+    def next_message(self, message: Message, entry_id: str | None = None) -> Event:
+        return self.next_entry({"type": "message", "message": message}, entry_id)
+
+    def context(self) -> list[Message]:
+        """What the model is to know: this branch, from its last compaction on."""
+        messages: list[Message] = []
+        for shown in self.state["transcript"]:
+            entry = self.entries[shown["id"]]
+            if entry["type"] == "compaction":
+                summary = text_message("user", f"This summary replaces our earlier conversation:\n\n{entry['summary']}")
+                messages += [summary, *entry["retainedTail"]]
+            else:
+                messages.append(entry["message"])
+        return messages
+
+    def this_operation(self) -> Iterator[Message]:
+        """The messages that the open operation has added, newest first. A compaction counts as a user's."""
+        operation = self.state["operation"]
+        for entry in reversed(self.state["transcript"]):
+            if not operation or entry["id"] == operation["fromTipId"]:
+                return
+            yield entry.get("message", {"role": "user", "content": []})
+
+    def unanswered_calls(self) -> list[Block]:
+        answered = set()
+        for message in self.this_operation():
+            if message["role"] != "toolResult":
+                return [call for call in calls_of(message) if call["id"] not in answered]
+            answered.add(message["toolCallId"])
+        return []
+
+    def _create_journal(self, first: Entry, events: Sequence[Event]) -> None:
+        title = " ".join(text_of(first["message"])[:400].split())[:80]
+        header = {"id": self.session_id, "cwd": self.cwd, "createdAt": now_ms(), "title": title}
+        chosen = self.state["configuration"]
+        settings = [config_update(name, chosen[name]) for name in ("model", "thinkingLevel")]
+        self.journal.create(header, [*settings, *events])
+
+    def _mended(self, record: Event) -> Event:
+        """Make a record fit what was read before it, in case a line between them was lost."""
+        if record["type"] in ("run_start", "compaction_start", "navigation_end"):
+            self.state["operation"] = None
+        elif record["type"] == "config_update" and record["property"] == "model":
+            record["value"] = {name: str(record["value"][name]) for name in NO_MODEL}
+        elif entry := record.get("entry"):
+            if entry["id"] in self.entries:
+                raise ValueError("a repeated line")
+            if entry["parentId"] is not None and entry["parentId"] not in self.entries:
+                entry["parentId"] = self.state["tipId"]
+            elif entry["parentId"] != self.state["tipId"]:
+                self._check_out(entry["parentId"])
+        return record
+
+    def _apply(self, event: Event) -> Event:
+        """Returns the event as presentations get it."""
+        match event["type"]:
+            case "entry_added":
+                entry = self.entries[event["entry"]["id"]] = event["entry"]
+                if "message" in entry:
+                    self.call_ids.update(call["id"] for call in calls_of(entry["message"]))
+                event = {**event, "entry": for_the_wire(entry)}
+            case "queue_update":
+                self.input_ids.update(queued["entryId"] for queued in event["queues"])
+            case "tool_intent":
+                self.begun.add(event["toolCallId"])
+        if reduce(self.state, event) == "rebase":
+            self._check_out(event["tipId"])
+        return event
+
+    def _check_out(self, tip: str | None) -> None:
+        branch, entry_id = [], tip
+        while entry_id is not None:
+            branch.append(for_the_wire(entry := self.entries[entry_id]))
+            entry_id = None if entry["type"] == "compaction" else entry["parentId"]
+        self.state["transcript"], self.state["tipId"] = branch[::-1], tip
+
+
+def config_update(name: str, value: object) -> Event:
+    return {"type": "config_update", "property": name, "value": value}
+
+
+# --- Providers ---
+
+CHAT, MESSAGES, RESPONSES = "openai-completions", "anthropic-messages", "openai-responses"
+
+# fmt: off
+BUILT_IN = {  # name, base URL, API, key variable (none for a local server)
+    "anthropic":  ("Anthropic",     "https://api.anthropic.com/v1",   MESSAGES,  "ANTHROPIC_API_KEY"),
+    "openai":     ("OpenAI",        "https://api.openai.com/v1",      RESPONSES, "OPENAI_API_KEY"),
+    "google":     ("Google Gemini", "https://generativelanguage.googleapis.com/v1beta/openai", CHAT, "GEMINI_API_KEY"),
+    "openrouter": ("OpenRouter",    "https://openrouter.ai/api/v1",   CHAT,      "OPENROUTER_API_KEY"),
+    "groq":       ("Groq",          "https://api.groq.com/openai/v1", CHAT,      "GROQ_API_KEY"),
+    "deepseek":   ("DeepSeek",      "https://api.deepseek.com/v1",    CHAT,      "DEEPSEEK_API_KEY"),
+    "mistral":    ("Mistral",       "https://api.mistral.ai/v1",      CHAT,      "MISTRAL_API_KEY"),
+    "xai":        ("xAI",           "https://api.x.ai/v1",            RESPONSES, "XAI_API_KEY"),
+    "ollama":     ("Ollama",        "http://localhost:11434/v1",      CHAT,      ""),
+    "llamacpp":   ("llama.cpp",     "http://localhost:9931/v1",       CHAT,      ""),
+    "lmstudio":   ("LM Studio",     "http://localhost:1234/v1",       CHAT,      ""),
+    "vllm":       ("vLLM",          "http://localhost:8000/v1",       CHAT,      ""),
+}
+DEFAULT_MODELS: dict[str, Json] = {  # So that a key alone is enough to start, with no list fetched.
+    "anthropic":  {"id": "claude-opus-5-5", "contextWindow": 1_000_000, "maxTokens": 128_000, "reasoning": True},
+    "openai":     {"id": "gpt-6.2-sol", "contextWindow": 272_000, "reasoning": True},
+    "google":     {"id": "gemini-3.8-flash", "contextWindow": 1_048_576},
+    "openrouter": {"id": "moonshotai/kimi-k2.7-code", "contextWindow": 262_144},
+    "groq":       {"id": "openai/gpt-oss-120b", "contextWindow": 131_072, "input": ["text"]},
+    "deepseek":   {"id": "deepseek-flash", "contextWindow": 1_000_000},
+    "mistral":    {"id": "mistral-medium-latest", "contextWindow": 262_144},
+    "xai":        {"id": "grok-4.7", "contextWindow": 500_000},
+}
+# fmt: on
+
+QUIRKS: dict[str, Json] = {
+    "anthropic": {"efforts": {}, "list_query": "?limit=1000"},
+    "openai": {"efforts": {}, "limit_field": "max_completion_tokens", "cache_key": True},
+    "google": {"unsigned_call": {"google": {"thought_signature": "skip_thought_signature_validator"}}},
+    "openrouter": {"efforts": {}, "nested_effort": True, "cache_claude": True, "oauth": True},
+    "groq": {"limit_field": None},  # It counts the limit against the tokens allowed per minute.
+    "deepseek": {"always_reasoning_content": True},
+    "mistral": {"short_ids": True, "no_stream_options": True, "no_user_after_tool": True},
+    "xai": {"cache_key": True},
+    "ollama": {"hint": "Start it with OLLAMA_CONTEXT_LENGTH=64000, or it silently drops the start of long prompts."},
+    "lmstudio": {"loaded_sizes": "/api/v1/models"},
+    "vllm": {"hint": "Start it with --enable-auto-tool-choice and --tool-call-parser NAME."},
+}
+NO_QUIRKS: Json = {"efforts": {"xhigh": "high"}, "limit_field": "max_tokens"}
+
+UNKNOWN_WINDOW, UNKNOWN_LOCAL_WINDOW = 128_000, 32_000  # A wrong guess costs one overflow, which compacts.
+WITHHELD = "[key withheld]"
+
+TEXT, NUMBER = (str, "a string"), (int | float, "a positive number")
+PROVIDER_FIELDS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("name", "baseUrl", "api", "apiKey", "key"), TEXT),
+    "timeoutSeconds": NUMBER,
+    "headers": (dict, "an object"),
+    "models": (list, "a list"),
+}
+MODEL_FIELDS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("id", "name", "api"), TEXT),
+    **dict.fromkeys(("contextWindow", "maxTokens"), NUMBER),
+    "reasoning": (bool, "true or false"),
+    "input": (list, "a list"),
+}
+
+
+def known_fields(value: object, fields: dict[str, tuple[Any, str]], where: str) -> Json:
+    """The fields of a settings object that mini uses, each checked. Others are left for the programs that do."""
+    if not isinstance(value, dict):
+        raise Failure(f"{where} must be an object.")
+    known = {name: field for name, field in value.items() if name in fields and field is not None}
+    for name, field in known.items():
+        if not isinstance(field, fields[name][0]) or (fields[name] is NUMBER and not 0 < field < 1e9):
+            raise Failure(f"{where}.{name} must be {fields[name][1]}.")
+    return known
+
+
+class JsonFile:
+    """A JSON object in the state folder, which several workers share. It is read again whenever it changes."""
+
+    def __init__(self, name: str) -> None:
+        self.path = state_path(name)
+        self._stamp: object = None
+        self._content: Json = {}
+
+    def read(self) -> Json:
+        try:
+            if (stamp := stamp_of(self.path)) != self._stamp:
+                self._content = self._parse() if stamp else {}
+                self._stamp = stamp
+        except OSError as error:
+            raise Failure(f"Cannot read {self.path}: {error.strerror}.") from None
+        return self._content
+
+    def _parse(self) -> Json:
+        with open(self.path, "rb") as file:
+            text = decode_text(file.read(), self.path)
+        try:
+            content = json.loads(text.strip() and text or "{}")
+        except json.JSONDecodeError as error:
+            position = f"line {error.lineno}, column {error.colno}"
+            raise Failure(f"{self.path} is not valid JSON: {error.msg} at {position}.") from None
+        if not isinstance(content, dict):
+            raise Failure(f"{self.path} must hold a JSON object.")
+        return content
+
+    def put(self, name: str, value: object) -> None:
+        """Set one key, or remove it with None. A file that does not parse is never overwritten."""
+        try:
+            with open(state_path("files.lock"), "w", opener=open_private) as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                self._stamp = "unknown"
+                content = {key: item for key, item in (self.read() | {name: value}).items() if item is not None}
+                replace_file(os.path.realpath(self.path), f"{json.dumps(content, indent=2)}\n".encode(), 0o600)
+        except OSError as error:
+            raise Failure(f"Cannot write {self.path}: {error.strerror}.") from None
+
+
+def expand(value: str) -> str:
+    """A setting is a literal, or `$NAME` for an environment variable."""
+    return os.environ.get(value[1:].strip("{}"), "") if value.startswith("$") else value
+
+
+class Provider:
+    """A built-in row, with the user's models.json and auth.json laid over it."""
+
+    def __init__(self, provider_id: str, declared: Json, saved: Json, listed: list[Json]) -> None:
+        name, url, api, self.variable = BUILT_IN.get(provider_id, (provider_id, "", CHAT, ""))
+        self.id, self.declared, self.saved, self._listed = provider_id, declared, saved, listed
+        self.local = provider_id in BUILT_IN and not self.variable
+        self.name: str = declared.get("name", name)
+        self.api: str = declared.get("api", api)
+        self.url: str = (saved.get("baseUrl") or declared.get("baseUrl", url)).strip().rstrip("/")
+        self.timeout: float = declared.get("timeoutSeconds", 600)
+        same_url = next((other for other, row in BUILT_IN.items() if row[1] == self.url), "")
+        self.quirks = NO_QUIRKS | QUIRKS.get(provider_id, QUIRKS.get(same_url, {}))
+
+    def find_key(self) -> tuple[str, str]:
+        """The key, and where it came from; both empty if there is none."""
+        places = {
+            "auth.json": self.saved.get("key", ""),
+            "models.json": expand(self.declared.get("apiKey", "")),
+            self.variable: os.environ.get(self.variable, ""),
+        }
+        return next(((key.strip(), place) for place, key in places.items() if key.strip()), ("", ""))
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.variable or self.declared.get("apiKey"))
+
+    @property
+    def configured(self) -> bool:
+        return bool(self.find_key()[0]) if self.needs_key else bool(self.declared or self.saved)
+
+    def models(self) -> dict[str, Json]:
+        """By id: the user's first, then the default, then the fetched list."""
+        merged: dict[str, Json] = {}
+        default = [DEFAULT_MODELS[self.id]] if self.id in DEFAULT_MODELS else []
+        for model in (*self.declared.get("models", ()), *default, *self._listed):
+            merged[model["id"]] = model | merged.get(model["id"], {})
+        return merged
+
+    def window(self, model: Json) -> int:
+        return int(model.get("contextWindow", UNKNOWN_LOCAL_WINDOW if self.local else UNKNOWN_WINDOW))
+
+    def endpoint(self, api: str, path: str) -> str:
+        if not re.match(r"https?://[^/@]+(/|$)", self.url):
+            raise Failure(f"{self.name} needs a baseUrl like https://HOST/v1, in {state_path('models.json')}.")
+        return self.url + "/v1" * (api == MESSAGES and not self.url.endswith("/v1")) + path
+
+    def headers(self, api: str) -> dict[str, str]:
+        key, place = self.find_key()
+        if self.needs_key and not key:
+            variable = self.declared.get("apiKey", "").strip("${} ") or self.variable
+            raise Failure(f"No API key for {self.name}. Type /login, or set {variable}.")
+        headers = {"anthropic-version": "2023-06-01"} if api == MESSAGES else {}
+        if key:
+            headers |= {"x-api-key": key} if api == MESSAGES else {"Authorization": f"Bearer {key}"}
+        headers |= {name: expand(str(value)).strip() for name, value in self.declared.get("headers", {}).items()}
+        for name, value in headers.items():  # Left to urllib, the error would quote the key.
+            if not (value.isascii() and value.isprintable()):
+                what = f"key from {place}" if key and key in value else f"header {name}"
+                raise Failure(f"{self.name}'s {what} holds a line break or a character that is not ASCII.")
+        return headers
+
+
+class Accounts:
+    """Owns the settings files. Every question goes to them afresh, so an edit or another worker's login is seen."""
+
+    def __init__(self) -> None:
+        self.declared, self.auth = JsonFile("models.json"), JsonFile("auth.json")
+        self.settings, self.lists = JsonFile("settings.json"), JsonFile("model-lists.json")
+        self._sources: object = None
+        self._providers: dict[str, Provider] = {}
+
+    def providers(self) -> dict[str, Provider]:
+        """Those of models.json first, in its order."""
+        content, auth, lists = self.declared.read(), self.auth.read(), {}
+        with suppress(Failure):  # Only a cache: a refresh makes it again.
+            lists = self.lists.read()
+        if (content, auth, lists) != self._sources:
+            declared = content.get("providers", content)
+            if not isinstance(declared, dict):
+                raise Failure(f"{self.declared.path}: providers must be an object.")
+            self._providers = {name: self._provider(name, declared, auth, lists) for name in (*declared, *BUILT_IN)}
+            self._sources = content, auth, lists
+        return self._providers
+
+    def _provider(self, name: str, declared: Json, auth: Json, lists: Json) -> Provider:
+        where = f"{self.declared.path}: providers.{name}"
+        own = known_fields(declared.get(name, {}), PROVIDER_FIELDS, where)
+        if "models" in own:
+            own["models"] = [known_fields(m, MODEL_FIELDS, f"{where}.models[{n}]") for n, m in enumerate(own["models"])]
+            if not all(model.get("id") for model in own["models"]):
+                raise Failure(f"{where}.models: every model needs an id.")
+        saved = known_fields(auth.get(name, {}), PROVIDER_FIELDS, f"{self.auth.path}: {name}")
+        return Provider(name, own, saved, lists.get(name, []))
+
+    def provider(self, provider_id: str) -> Provider:
+        providers = self.providers()
+        if provider_id not in providers:
+            raise Failure(f"Unknown provider {provider_id[:80]!r}. The providers are: {', '.join(providers)}.")
+        return providers[provider_id]
+
+    def default_model(self) -> ModelRef:
+        providers, last = self.providers(), self.settings.read().get("model")
+        if isinstance(last, dict) and str(last.get("provider")) in providers and last.get("modelId"):
+            return {"provider": last["provider"], "modelId": str(last["modelId"])}
+        declaring = [provider for provider in providers.values() if provider.declared.get("models")]
+        for provider in declaring + [provider for provider in providers.values() if provider.configured]:
+            if models := provider.models():
+                return {"provider": provider.id, "modelId": next(iter(models))}
+        return NO_MODEL
+
+    def default_level(self, ref: ModelRef) -> str:
+        if (last := self.settings.read().get("thinkingLevel")) in THINKING_LEVELS:
+            return str(last)
+        model = self.provider(ref["provider"]).models().get(ref["modelId"], {}) if ref["provider"] else {}
+        return "medium" if model.get("reasoning") else "off"
+
+    def withhold_keys(self, text: str, shortest: int = 16) -> str:
+        """Short keys are usually placeholders such as "ollama", which would match ordinary text."""
+        with suppress(Failure):
+            self.providers()
+        for provider in self._providers.values():
+            stored = provider.saved.get("key", ""), expand(provider.declared.get("apiKey", ""))
+            for key in map(str.strip, (*stored, os.environ.get(provider.variable, ""))):
+                if len(key) >= shortest:
+                    text = text.replace(key, WITHHELD)
+        return text
+
+
+# --- Model errors ---
+
+MAX_ATTEMPTS = 6
+MAX_RETRY_AFTER_S = 600  # A longer wait is a quota in all but name.
+
+OVERFLOW = (
+    r"prompt (is )?too long|request_too_large|context_length_exceeded|exceeds the (available )?context"
+    r"|maximum (context|prompt) length|input token count.*exceeds|reduce the length of the messages"
+    r"|greater than the context length|exceeds? (the )?context (limit|size)|context (size|length) (has been )?exceeded"
+)
+OUT_OF_CREDIT = r"insufficient_quota|enforced_spend_limit_reached|limit: 0\b|credit balance is too low"
+BAD_KEY = r"(incorrect|invalid).{0,3}api.key|api.key (is )?(not valid|invalid|expired)|valid api key"
+STATUS_OF_CODE = (("rate.?limit|too_many", 429), ("overloaded|api_error|server_?error|unavailable|timeout", 503))
+
+
+class ModelError(Failure):
+    """`kind` says what may help: "passing" a retry, "overflow" a compaction, "refused" a plainer request."""
+
+    def __init__(self, message: str, kind: str = "fatal", delay: float = 0, attempts: int = MAX_ATTEMPTS) -> None:
+        super().__init__(message)
+        self.kind, self.delay, self.attempts = kind, delay, attempts
+
+
+def words_in(error: object) -> str:
+    """The provider's own words, from any of the shapes that error bodies take."""
+    if isinstance(error, list) and error:
+        return words_in(error[0])
+    if not isinstance(error, dict):
+        return str(error)
+    inner = next((error[name] for name in ("error", "message", "detail") if error.get(name)), None)
+    cause = error["metadata"].get("raw") if isinstance(error.get("metadata"), dict) else None
+    return (words_in(inner) if inner else json.dumps(error)) + (f": {cause}" if cause else "")
+
+
+def retry_delay(headers: Mapping[str, str], body: str) -> float:
+    import email.utils
+
+    with suppress(KeyError, ValueError):
+        return float(headers["retry-after-ms"]) / 1000
+    with suppress(KeyError, ValueError):
+        return float(headers["retry-after"])
+    with suppress(KeyError, ValueError):
+        return email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
+    return float(hint[1]) if (hint := re.search(r"retry in (\d+(?:\.\d+)?)s", body)) else 0
+
+
+def classify(status: int, body: str, headers: Mapping[str, str]) -> ModelError:
+    words = body
+    with suppress(*WRONG_SHAPE):
+        words = words_in(json.loads(body))
+    said = f"{' '.join(words.split())[:1000] or 'no explanation'} (status {status})."
+
+    def mentions(pattern: str) -> bool:
+        return bool(re.search(pattern, body, re.IGNORECASE))
+
+    if 300 <= status < 400:
+        return ModelError(f"redirected to {headers.get('location')}, and mini follows no redirect. Check the baseUrl.")
+    if mentions(OVERFLOW) or (status == 413 and not mentions("rate_limit")):
+        return ModelError(f"{said} Try /rewind, /new, or a model with a larger context.", "overflow")
+    if status == 402 or mentions(OUT_OF_CREDIT):
+        return ModelError(f"{said} Add credit with the provider, or choose another with /model.")
+    if status in (401, 403) or mentions(BAD_KEY):
+        return ModelError(f"{said} Check the key; /login sets a new one.")
+    passing = (status in (408, 409, 429) or status >= 500) and not mentions("image input is not supported")
+    if not {"true": True, "false": False}.get(headers.get("x-should-retry", ""), passing):
+        thinking = " Shift+Tab changes the thinking level." * mentions(r"effort|support thinking|thinking\.type")
+        return ModelError(said + (" Check the model and the baseUrl." if status == 404 else thinking), "refused")
+    if (delay := retry_delay(headers, body)) > MAX_RETRY_AFTER_S:
+        return ModelError(f"{said} It asks for a wait of {delay / 60:.0f} minutes. Try later, or another /model.")
+    return ModelError(said, "passing", delay)
+
+
+def error_in_stream(event: Json) -> ModelError:
+    """An error inside a 200 response has no status of its own, but its code stands for one."""
+    error = event["error"] if isinstance(event.get("error"), dict) else event
+    codes = " ".join(str(error.get(name)) for name in ("code", "status_code", "status", "type"))
+    named = next((status for pattern, status in STATUS_OF_CODE if re.search(pattern, codes, re.IGNORECASE)), 400)
+    return classify(int(number[0]) if (number := re.search(r"\b[45]\d\d\b", codes)) else named, json.dumps(event), {})
+
+
+def network_error(error: BaseException, url: str) -> ModelError:
+    import ssl
+
+    cause = error.reason if isinstance(getattr(error, "reason", None), Exception) else error  # type: ignore[attr-defined]
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        remedy = "To trust another authority, set SSL_CERT_FILE."
+        return ModelError(f"the certificate of {url} is not trusted: {cause.verify_message}. {remedy}")
+    if isinstance(cause, ConnectionRefusedError):  # Worth waiting for a restart, but not for half a minute.
+        return ModelError(f"connection refused at {url}. Is the server running?", "passing", attempts=4)
+    return ModelError(f"the connection to {url} failed: {getattr(cause, 'strerror', None) or cause}.", "passing")
+
+
+# --- HTTP ---
+
+CONNECT_TIMEOUT_S = 30
+STREAM_INTERVAL_S = 0.05  # Deltas are merged to twenty frames a second, however fast they come.
+
+
+@functools.cache
+def tls_context() -> ssl.SSLContext:
+    """Made once and late: loading the authorities takes longer than starting Python. OpenSSL reads SSL_CERT_*."""
+    import ssl
+
+    context = ssl.create_default_context()
+    for variable in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        if os.path.isfile(bundle := os.environ.get(variable, "")):
+            context.load_verify_locations(bundle)
+    return context
+
+
+def open_url(url: str, headers: dict[str, str], body: bytes | None, connect: object) -> http.client.HTTPResponse:
+    """urllib with only the handlers that mini wants: a redirect would carry the key to another host."""
+    import http.client
+    import urllib.parse
+    import urllib.request
+
+    def connection(host: str, **_: object) -> http.client.HTTPConnection:
+        secure = request.type == "https"
+        made = http.client.HTTPSConnection(host, context=tls_context()) if secure else http.client.HTTPConnection(host)
+        made._create_connection = connect  # type: ignore[attr-defined]
+        return made
+
+    class Handler(urllib.request.AbstractHTTPHandler):
+        http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
+
+        def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
+            return self.do_open(connection, request)  # type: ignore[arg-type]
+
+        https_open = http_open
+
+    request = urllib.request.Request(url, body, {"User-Agent": "mini", "Content-Type": "application/json", **headers})
+    opener = urllib.request.OpenerDirector()
+    opener.add_handler(Handler())
+    opener.add_handler(urllib.request.UnknownHandler())
+    if not re.fullmatch(r"(.+\.)?localhost\.?|127\.[\d.]+|0\.0\.0\.0|::1", urllib.parse.urlsplit(url).hostname or ""):
+        opener.add_handler(urllib.request.ProxyHandler())
+    return cast("http.client.HTTPResponse", opener.open(request))
+
+
+def dechunk(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Undo chunked encoding in bulk. http.client takes a call for each chunk, and each token is a chunk."""
+    buffer, owed = b"", 0
+    for piece in pieces:
+        buffer, at, data = buffer + piece, 0, []
+        while at < len(buffer):
+            if owed:
+                data.append(part := buffer[at : at + owed])
+                at, owed = at + len(part), owed - len(part)
+            elif (end := buffer.find(b"\r\n", at + 1)) < 0:  # The size line; `+ 1` skips the last chunk's CRLF.
+                break
+            elif (owed := int(buffer[at:end].partition(b";")[0], 16)) > 0:
+                at = end + 2
+            else:
+                yield b"".join(data)
+                return
+        buffer = buffer[at:]
+        yield b"".join(data)
+
+
+class Transfer:
+    """One HTTP request. Its thread only moves bytes into `_inbox`; they are looked at on the loop."""
+
+    def __init__(self, loop: Loop, url: str, headers: dict[str, str], body: bytes | None, timeout: float) -> None:
+        self._loop, self._url, self._headers, self._body, self._timeout = loop, url, headers, body, timeout
+        self._inbox: deque[bytes] = deque()
+        self._handle: socket.socket | None = None
+        self._abandoned = False
+
+    async def stream(self, consume: Callable[[bytes], object]) -> None:
+        """Give the body to `consume`, in bursts, until it ends or `consume` returns true."""
+
+        def drain() -> bool:
+            pieces = []
+            while self._inbox:
+                pieces.append(self._inbox.popleft())
+            return bool(pieces and consume(b"".join(pieces)))
+
+        def on_burst() -> None:
+            try:
+                if not self._abandoned and drain():
+                    transferred.resolve(None)
+            except Exception as error:
+                transferred.fail(error)
+
+        bursts = Throttle(self._loop, STREAM_INTERVAL_S, on_burst)
+        transferred = self._loop.in_thread(lambda: self._transfer(bursts.request))
+        try:
+            broken = await transferred
+            if not drain() and broken:  # A break after the end marker loses nothing.
+                raise broken
+        finally:
+            self._hang_up()
+
+    async def json(self) -> Any:
+        body = bytearray()
+        await self.stream(body.extend)
+        try:
+            return json.loads(body)
+        except ValueError:
+            raise ModelError(f"{self._url} did not answer with JSON.") from None
+
+    def _transfer(self, on_data: Callable[[], None]) -> ModelError | None:
+        import http.client
+
+        try:
+            with open_url(self._url, self._headers, self._body, self._connect) as response:
+                if response.status >= 300:
+                    headers = {name.lower(): value for name, value in response.headers.items()}
+                    return classify(response.status, response.read(1 << 16).decode(errors="replace"), headers)
+                source: Any = response.fp if response.chunked else response
+                pieces = iter(lambda: source.read1(1 << 18), b"")
+                for piece in dechunk(pieces) if response.chunked else pieces:
+                    self._inbox.append(piece)
+                    if len(self._inbox) == 1:  # Otherwise the loop has been told already.
+                        self._loop.post(on_data)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            return network_error(error, self._url)
+        return None
+
+    def _connect(self, address: tuple[str, int], *_: object) -> socket.socket:
+        connected = socket.create_connection(address, min(self._timeout, CONNECT_TIMEOUT_S))
+        connected.settimeout(self._timeout)
+        self._handle = connected.dup()  # TLS takes the original over, and closing a response can block.
+        if self._abandoned:
+            self._hang_up()
+        return connected
+
+    def _hang_up(self) -> None:
+        """Wakes the thread, wherever it waits, and tells the provider to stop generating."""
+        self._abandoned = True
+        if handle := self._handle:
+            with suppress(OSError), handle:
+                handle.shutdown(socket.SHUT_RDWR)
+
+
+# --- Replies ---
+
+MAX_REPLY_CHARACTERS = 8 << 20  # Far past any model's limit, and small enough for one frame.
+
+
+class EventStream:
+    """Server-sent events: bytes in, the JSON of each `data:` field out."""
+
+    def __init__(self) -> None:
+        self.head = b""  # For the error message, should this not be an event stream at all.
+        self._lines = Lines()
+        self._unfinished = ""
+
+    def feed(self, data: bytes) -> Iterator[Json]:
+        self.head += data[: 2048 - len(self.head)]
+        if len(self._lines.unfinished) + len(self._unfinished) > MAX_FRAME_BYTES:
+            raise ModelError("it sent an event of over 64 MiB.")
+        for line in b"\n".join(self._lines.feed(data)).decode("utf-8-sig", "replace").split("\n"):
+            if not line.startswith("data:"):
+                continue
+            text = line[5:].strip()
+            if text == "[DONE]" and not self._unfinished:
+                yield {"type": "[DONE]"}
+            elif self._unfinished or text.startswith("{"):  # Anything else is a keep-alive.
+                try:
+                    event, self._unfinished = json.loads(self._unfinished + text), ""
+                except ValueError:  # An event may span several lines. If it never ends, the stream counts as cut.
+                    self._unfinished += text
+                    if re.match(r'\[DONE]|\{"(id|type|choices)"', text) and self._unfinished != text:
+                        raise
+                else:
+                    yield event
+
+
+class Draft:
+    """One block of a reply as it arrives. `pieces` are its text, or a call's arguments."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.pieces: list[str] = []
+        self.id = self.name = ""
+        self.opaque: Json = {}
+        self.reported: int | None = None  # How many pieces presentations have had.
+
+    def block(self, text: str) -> Block:
+        if self.kind == "toolCall":
+            return {"type": "toolCall", "id": str(self.id), "name": str(self.name) or "unnamed", "arguments": {}}
+        return cast("Block", {"type": self.kind, self.kind: text})
+
+
+class Reply:
+    """What the three APIs' events are folded into."""
+
+    def __init__(self) -> None:
+        self.drafts: dict[object, Draft] = {}
+        self.counts: Json = {}  # The provider's latest usage figures, under its own names.
+        self.stop = ""  # The provider's reason for stopping. With none, the stream was cut.
+        self.ended = False  # The end marker came.
+        self._characters = 0
+
+    def draft(self, key: object, kind: str) -> Draft:
+        return self.drafts.get(key) or self.drafts.setdefault(key, Draft(kind))
+
+    def news(self) -> Iterator[Event]:
+        """The `message_delta` events for everything since the last call."""
+        for index, draft in enumerate(self.drafts.values()):
+            text = well_formed("".join(draft.pieces[draft.reported :]))
+            self._characters += len(text)
+            if self._characters > MAX_REPLY_CHARACTERS:
+                raise ModelError("its reply passed 8 million characters.")
+            if draft.reported is None:
+                yield {"type": "message_delta", "index": index, "block": draft.block(text)}
+            elif text and draft.kind != "toolCall":
+                yield {"type": "message_delta", "index": index, "delta": text}
+            draft.reported = len(draft.pieces)
+
+    def blocks(self, taken_ids: set[str]) -> list[Block]:
+        """The finished content. A call whose id is missing or taken gets a new one."""
+        blocks, ids = [], set()
+        for draft in self.drafts.values():
+            block = draft.block(text := "".join(draft.pieces))
+            if draft.kind == "toolCall":
+                if not block["id"] or block["id"] in taken_ids or block["id"] in ids:
+                    block["id"] = new_id()[:9]
+                ids.add(block["id"])
+                block.update(parse_arguments(text))
+            if draft.opaque:
+                block["opaque"] = draft.opaque
+            if text or draft.opaque or draft.kind == "toolCall":
+                blocks.append(block)
+        return blocks
+
+
+def parse_arguments(text: str) -> Block:
+    try:
+        arguments = json.loads(text.strip() or "{}", strict=False)
+        arguments = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments  # Encoded twice.
+        if isinstance(arguments, dict) and not too_deep(arguments) and to_json(arguments):
+            return {"arguments": arguments}
+    except (ValueError, RecursionError):
+        return {"invalid": "The arguments are not valid JSON. If they were cut off, send less in one call."}
+    return {"invalid": "The arguments must be a JSON object."}
+
+
+class Target:
+    """Whom a request is for, and how hard they should think."""
+
+    def __init__(self, provider: Provider, model_id: str, level: str, session_id: str) -> None:
+        self.provider, self.quirks, self.session_id = provider, provider.quirks, session_id
+        self.model = provider.models().get(model_id, {"id": model_id})
+        self.id, self.window = model_id, provider.window(self.model)
+        self.api: str = self.model.get("api", provider.api)
+        thinks = level != "off" and self.model.get("reasoning", True)
+        self.effort: str | None = self.quirks["efforts"].get(level, level) if thinks else None
+        self.sees_images = "image" in self.model.get("input", ["image"])
+        self.maker: Message = {"provider": provider.id, "model": model_id, "api": self.api}
+        self.reserve = min(16_384, self.window // 4)  # Of the window, for the answer.
+
+    def output_limit(self) -> int | None:
+        """Where the limit is optional it counts against the window, so it is sent only if it is sure to fit."""
+        limit = int(self.model.get("maxTokens", 0))
+        return limit if 0 < limit <= self.reserve else None
+
+
+def data_url(image: Block) -> str:
+    return f"data:{image['mimeType']};base64,{image['data']}"
+
+
+def images_in(message: Message) -> list[Block]:
+    return [block for block in message["content"] if block["type"] == "image"]
+
+
+def present(**fields: object) -> Json:
+    """The fields that have a value."""
+    return {name: value for name, value in fields.items() if value}
+
+
+# --- Chat Completions ---
+# Each API is a request's frame, an exchange in its shape, its events folded into a Reply, and its usage.
+# An exchange is a user's message, or an assistant's followed by one result for each of its calls.
+
+
+def chat_body(target: Target, system: str, tools: list[Json]) -> Json:
+    quirks = target.quirks
+    body = present(
+        tools=[{"type": "function", "function": tool} for tool in tools],
+        stream_options=not quirks.get("no_stream_options") and {"include_usage": True},
+        cache_control=quirks.get("cache_claude") and "claude" in target.id and {"type": "ephemeral"},
+    )
+    if quirks["limit_field"] and target.output_limit():
+        body[quirks["limit_field"]] = target.output_limit()
+    if effort := target.effort:
+        body |= {"reasoning": {"effort": effort}} if quirks.get("nested_effort") else {"reasoning_effort": effort}
+    return body | {"messages": [{"role": "system", "content": system}]}
+
+
+def chat_exchange(target: Target, first: Message, results: list[Message], after_results: bool) -> list[Json]:
+    bridge = (
+        [{"role": "assistant", "content": "I have the results."}] if target.quirks.get("no_user_after_tool") else []
+    )
+    if first["role"] == "user":
+        return [*bridge * after_results, {"role": "user", "content": text_of(first)}]
+    messages = [chat_assistant(target, first)]
+    messages += [{"role": "tool", "tool_call_id": each["toolCallId"], "content": text_of(each)} for each in results]
+    if images := [image for result in results for image in images_in(result)]:  # A tool message holds only text.
+        parts = [{"type": "image_url", "image_url": {"url": data_url(image)}} for image in images]
+        messages += [*bridge, {"role": "user", "content": [{"type": "text", "text": "The images read:"}, *parts]}]
+    return messages
+
+
+def chat_assistant(target: Target, message: Message) -> Json:
+    wire: Json = {"role": "assistant", "content": text_of(message) or None}
+    for block in message["content"]:
+        opaque = block.get("opaque", {})
+        if block["type"] == "toolCall":
+            function = {"name": block["name"], "arguments": json.dumps(block["arguments"], ensure_ascii=False)}
+            wire.setdefault("tool_calls", []).append(
+                {"id": block["id"], "type": "function", "function": function} | opaque
+            )
+        elif "details" in opaque:
+            wire["reasoning_details"] = opaque["details"]
+        elif opaque.get("field") == "content":
+            thought = {"type": "thinking", "thinking": [{"type": "text", "text": block["thinking"]}]}
+            wire["content"] = [thought, *[{"type": "text", "text": wire["content"]}] * bool(wire["content"])]
+        elif "field" in opaque:
+            wire[opaque["field"]] = block["thinking"]
+    if "tool_calls" in wire and "unsigned_call" in target.quirks:
+        wire["tool_calls"][0].setdefault("extra_content", target.quirks["unsigned_call"])
+    if target.quirks.get("always_reasoning_content"):
+        wire.setdefault("reasoning_content", "")
+    return wire
+
+
+def chat_fold(reply: Reply, event: Json) -> None:
+    reply.counts = event.get("usage") or reply.counts
+    for choice in event.get("choices") or ():
+        if choice.get("error"):
+            raise error_in_stream(choice)
+        delta = choice.get("delta") or {}
+        field = "reasoning_content" if delta.get("reasoning_content") else "reasoning"
+        if delta.get(field):
+            chat_thought(reply, field, delta[field])
+        for detail in delta.get("reasoning_details") or ():
+            chat_detail(reply.draft("thinking", "thinking").opaque.setdefault("details", []), detail)
+        if content := delta.get("content") or delta.get("refusal"):
+            chat_content(reply, content)
+        for piece in delta.get("tool_calls") or ():
+            chat_call(reply, piece)
+        reply.stop = choice.get("finish_reason") or reply.stop
+
+
+def chat_thought(reply: Reply, field: str, text: str) -> None:
+    draft = reply.draft("thinking", "thinking")
+    draft.pieces.append(text)
+    draft.opaque["field"] = field  # It goes back under the name it came in.
+
+
+def chat_content(reply: Reply, content: str | list[Json]) -> None:
+    if isinstance(content, str):
+        return reply.draft("text", "text").pieces.append(content)
+    for part in content:  # Mistral's form.
+        if part["type"] == "thinking":
+            chat_thought(reply, "content", "".join(piece.get("text", "") for piece in part["thinking"]))
+        elif part["type"] == "text":
+            chat_content(reply, part["text"])
+
+
+def chat_detail(details: list[Json], piece: Json) -> None:
+    """OpenRouter streams readable reasoning in pieces, its signature last. Encrypted entries come whole."""
+    last = details[-1] if details else {}
+    field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(piece.get("type", ""))
+    if field and all(last.get(name) == piece.get(name) for name in ("type", "index")) and not last.get("signature"):
+        last |= present(**piece) | {field: (last.get(field) or "") + (piece.get(field) or "")}
+    else:
+        details.append(piece)
+
+
+def chat_call(reply: Reply, piece: Json) -> None:
+    """Pieces of one call share an index. Where a provider gives none, or always the same, a new id starts a call."""
+    function, index = piece.get("function") or {}, piece.get("index")
+    draft = reply.draft(("call", index), "toolCall")
+    same_id = (piece.get("id") or None) == draft.id if index is None else piece.get("id") in (draft.id, "", None)
+    if draft.name and function.get("name") and not same_id:
+        reply.drafts = {id(each) if each is draft else key: each for key, each in reply.drafts.items()}  # Retire it.
+        draft = reply.draft(("call", index), "toolCall")
+    draft.id, draft.name = draft.id or piece.get("id") or "", draft.name or function.get("name") or ""
+    if arguments := function.get("arguments"):
+        draft.pieces.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
+    draft.opaque |= present(extra_content=piece.get("extra_content"))
+
+
+def openai_usage(counts: Json, prompt_field: str = "prompt_tokens", output_field: str = "completion_tokens") -> Usage:
+    """The prompt count includes cached tokens. Some providers count reasoning only in the total."""
+    prompt, cached = (
+        counts.get(prompt_field) or 0,
+        (counts.get(f"{prompt_field}_details") or {}).get("cached_tokens") or 0,
+    )
+    output = max(counts.get(output_field) or 0, (counts.get("total_tokens") or 0) - prompt)
+    return usage_of(prompt - cached, output, cached)
+
+
+# --- Anthropic Messages ---
+
+THINKING_BUDGETS = {"low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576}
+BEFORE_ADAPTIVE_THINKING = r"claude-(3|\w+-4([-.][015])?(-\d{8})?$)"
+
+
+def messages_body(target: Target, system: str, tools: list[Json]) -> Json:
+    limit, cached = int(target.model.get("maxTokens", min(32_000, target.window // 4))), {"type": "ephemeral"}
+    body: Json = {"max_tokens": limit, "cache_control": cached}
+    body["system"] = [{"type": "text", "text": system, "cache_control": cached}]
+    body |= present(tools=[messages_tool(**tool) for tool in tools])
+    if target.effort and not re.search(BEFORE_ADAPTIVE_THINKING, target.id):
+        body |= {"thinking": {"type": "adaptive", "display": "summarized"}, "output_config": {"effort": target.effort}}
+    elif target.effort and limit >= 2048:  # The budget is at least 1,024, and must leave room for the answer.
+        body["thinking"] = {"type": "enabled", "budget_tokens": min(THINKING_BUDGETS[target.effort], limit // 2)}
+    return body | {"messages": []}
+
+
+def messages_tool(name: str, description: str, parameters: Json) -> Json:
+    return {"name": name, "description": description, "input_schema": parameters}
+
+
+def messages_exchange(target: Target, first: Message, results: list[Message], after_results: bool) -> list[Json]:
+    answers = [
+        {"type": "tool_result", "tool_use_id": result["toolCallId"], "content": messages_content(result)}
+        | present(is_error=result["isError"])
+        for result in results
+    ]
+    return [
+        {"role": first["role"], "content": messages_content(first)},
+        *[{"role": "user", "content": answers}] * bool(answers),
+    ]
+
+
+def messages_content(message: Message) -> list[Json]:
+    content: list[Json] = []
+    for block in message["content"]:
+        match block["type"], block.get("opaque"):
+            case "text", _:
+                content.append({"type": "text", "text": block["text"]})
+            case "toolCall", _:
+                content.append(
+                    {"type": "tool_use", "id": block["id"], "name": block["name"], "input": block["arguments"]}
+                )
+            case "image", _:
+                source = {"type": "base64", "media_type": block["mimeType"], "data": block["data"]}
+                content.append({"type": "image", "source": source})
+            case "thinking", {"data": data}:
+                content.append({"type": "redacted_thinking", "data": data})
+            case "thinking", {"signature": signature}:
+                content.append({"type": "thinking", "thinking": block["thinking"], "signature": signature})
+    return content
+
+
+def messages_fold(reply: Reply, event: Json) -> None:
+    kinds = {"text": "text", "thinking": "thinking", "redacted_thinking": "thinking", "tool_use": "toolCall"}
+    match event.get("type"):
+        case "message_start":
+            reply.counts = event["message"].get("usage") or {}
+        case "content_block_start" if (block := event["content_block"])["type"] in kinds:
+            draft = reply.draft(event["index"], kinds[block["type"]])
+            draft.id, draft.name = block.get("id") or "", block.get("name") or ""
+            draft.opaque = present(signature=block.get("signature"), data=block.get("data"))
+            whole_input = json.dumps(block["input"]) if block.get("input") else ""  # Some gateways send no deltas.
+            draft.pieces.append(block.get("text") or block.get("thinking") or whole_input)
+        case "content_block_delta" if event["index"] in reply.drafts:
+            draft, delta = reply.drafts[event["index"]], event["delta"]
+            draft.pieces.append(delta.get("text") or delta.get("thinking") or delta.get("partial_json") or "")
+            draft.opaque |= present(signature=draft.opaque.get("signature", "") + (delta.get("signature") or ""))
+        case "message_delta":
+            reply.counts |= present(**event.get("usage") or {})
+            reply.stop = event["delta"].get("stop_reason") or reply.stop
+        case "message_stop":
+            reply.ended = True
+
+
+def messages_usage(counts: Json) -> Usage:
+    names = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+    return usage_of(*(counts.get(name) or 0 for name in names))
+
+
+# --- OpenAI Responses ---
+
+ITEM_KINDS = {"message": "text", "reasoning": "thinking", "function_call": "toolCall"}
+DELTA_KINDS = {
+    "response.output_text.delta": "text",
+    "response.refusal.delta": "text",
+    "response.reasoning_text.delta": "thinking",
+    "response.reasoning_summary_text.delta": "thinking",
+}
+
+
+def responses_body(target: Target, system: str, tools: list[Json]) -> Json:
+    reasons = target.model.get("reasoning", not re.match(r"gpt-[34]|chatgpt", target.id))
+    optional = present(
+        tools=[{"type": "function", **tool, "strict": False} for tool in tools],
+        include=reasons and ["reasoning.encrypted_content"],
+        reasoning=reasons and target.effort and {"effort": target.effort, "summary": "auto"},
+        max_output_tokens=(limit := target.output_limit()) and max(16, limit),
+        prompt_cache_key=target.quirks.get("cache_key") and target.session_id,
+    )
+    return {"store": False, "instructions": system, **optional, "input": []}
+
+
+def responses_exchange(target: Target, first: Message, results: list[Message], after_results: bool) -> list[Json]:
+    if first["role"] == "user":
+        return [{"role": "user", "content": responses_parts(first)}]
+    blocks = first["content"]
+    # Its own items go back whole, or not at all: an item's id is refused without the reasoning that came before it.
+    thoughts = [block["opaque"] for block in blocks if block["type"] == "thinking"]
+    whole = all("opaque" in block for block in blocks) and blocks[-1]["type"] != "thinking"
+    whole = whole and all(item.get("encrypted_content") or item.get("content") for item in thoughts)
+    items: list[Json] = []
+    for block in blocks:
+        if block["type"] == "toolCall":
+            arguments = json.dumps(block["arguments"], ensure_ascii=False)
+            call = {"type": "function_call", "call_id": block["id"], "name": block["name"], "arguments": arguments}
+            own = block["opaque"] if whole else {}
+            items.append(own | call | ({} if "invalid" in block else present(arguments=own.get("arguments"))))
+        elif whole:
+            items.append(block["opaque"])
+        elif block["type"] == "text":
+            items.append({"role": "assistant", "content": block["text"]})
+    for result in results:
+        output = responses_parts(result) if images_in(result) else text_of(result)
+        items.append({"type": "function_call_output", "call_id": result["toolCallId"], "output": output})
+    return items
+
+
+def responses_parts(message: Message) -> list[Json]:
+    images = [{"type": "input_image", "image_url": data_url(image), "detail": "auto"} for image in images_in(message)]
+    return [{"type": "input_text", "text": text_of(message)}, *images]
+
+
+def responses_fold(reply: Reply, event: Json) -> None:
+    kind, item = event.get("type", ""), event.get("item") or {}
+    key = event.get("output_index", event.get("item_id") or item.get("call_id") or item.get("id"))
+    if kind in DELTA_KINDS:
+        reply.draft(key, DELTA_KINDS[kind]).pieces.append(event["delta"])
+    elif kind == "response.reasoning_summary_part.added" and event.get("summary_index"):
+        reply.draft(key, "thinking").pieces.append("\n\n")
+    elif kind == "response.output_item.added" and item["type"] in ITEM_KINDS:
+        reply.draft(key, ITEM_KINDS[item["type"]]).name = item.get("name") or ""
+    elif kind == "response.output_item.done":
+        responses_item(reply, key, item)
+    elif kind == "response.failed":
+        raise error_in_stream({"error": event["response"].get("error") or "the response failed"})
+    elif kind in ("response.completed", "response.incomplete"):
+        response = event["response"]
+        if not any(draft.opaque for draft in reply.drafts.values()) and response.get("output"):  # None came singly.
+            for key, item in zip([*reply.drafts, *map(id, response["output"])], response["output"], strict=False):
+                responses_item(reply, key, item)
+        reply.counts, reply.ended = response.get("usage") or {}, True
+        reason = (response.get("incomplete_details") or {}).get("reason")
+        reply.stop = "stop" if kind == "response.completed" else reason or "length"
+
+
+def responses_item(reply: Reply, key: object, item: Json) -> None:
+    """A finished item has the last word over its deltas, which some servers leave out."""
+    if item["type"] not in ITEM_KINDS:
+        return
+    draft = reply.draft(key, ITEM_KINDS[item["type"]])
+    draft.opaque, draft.id, draft.name = item, item.get("call_id") or "", item.get("name") or ""
+    parts = [part.get("text") or part.get("refusal") or "" for part in item.get("summary") or item.get("content") or ()]
+    text = item.get("arguments") or ("\n\n" if draft.kind == "thinking" else "").join(parts)
+    if text and text != "".join(draft.pieces):
+        draft.pieces = [text]
+
+
+# --- Requests ---
+
+
+class Api(NamedTuple):
+    path: str
+    body: Callable[[Target, str, list[Json]], Json]  # Its last field is the list that the history goes into.
+    exchange: Callable[[Target, Message, list[Message], bool], list[Json]]
+    fold: Callable[[Reply, Json], None]
+    usage: Callable[[Json], Usage]
+
+
+APIS = {
+    CHAT: Api("/chat/completions", chat_body, chat_exchange, chat_fold, openai_usage),
+    MESSAGES: Api("/messages", messages_body, messages_exchange, messages_fold, messages_usage),
+    RESPONSES: Api(
+        "/responses",
+        responses_body,
+        responses_exchange,
+        responses_fold,
+        lambda counts: openai_usage(counts, "input_tokens", "output_tokens"),
+    ),
+}
+CUT_SHORT = ("length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded")
+BLOCKED = ("refusal", "content_filter", "sensitive")
+BROKEN = ("error", "network_error", "schema_enforcement_failed", "insufficient_system_resource")
+
+
+def exchanges(messages: list[Message]) -> list[list[Message]]:
+    grouped: list[list[Message]] = []
+    for message in messages:
+        if message["role"] != "toolResult":
+            grouped.append([message])
+        elif grouped:
+            grouped[-1].append(message)
+    return grouped
+
+
+def short_id(call_id: str) -> str:
+    """Nine letters and digits, which every provider takes; the same each time, so that prompt caches hit."""
+    import base64
+    import hashlib
+
+    return base64.b32encode(hashlib.sha256(call_id.encode()).digest())[:9].decode()
+
+
+def valid_exchange(target: Target, exchange: list[Message], plain: set[str]) -> tuple[Message, list[Message]] | None:
+    """An exchange as any provider accepts it, whatever was stored; None if there is nothing left to send.
+
+    `plain` says what else to leave out: "image", "opaque", or both.
+    """
+    first, *stored = exchange
+    own = all(first.get(name) == value for name, value in target.maker.items())
+    content, results = [], []
+    for block in first["content"]:
+        block = block.copy() if own and "opaque" not in plain else without_opaque(block)
+        if block["type"] == "toolCall":
+            lost = result_message(block, "No result was recorded. The call may or may not have run.", failed=True)
+            result = next((each for each in stored if each["toolCallId"] == block["id"]), lost)
+            block["id"] = block["id"] if own and not target.quirks.get("short_ids") else short_id(block["id"])
+            block["name"] = re.sub(r"[^A-Za-z0-9_-]", "_", block["name"][:64])
+            images, text = images_in(result), text_of(result)
+            if images and ("image" in plain or not target.sees_images):
+                images, text = [], f"{text}\n[The image is left out: this model did not accept it.]"
+            said: Block = {"type": "text", "text": text if text.strip() else "(only white space)"}
+            results.append(result_message(block, [said, *images], result["isError"]))
+        if block["type"] == "toolCall" or block.get("text", "").strip() or ("thinking" in block and "opaque" in block):
+            content.append(block)
+    if first.get("stopReason") == "error" or all(block["type"] == "thinking" for block in content):
+        return None
+    return {"role": first["role"], "content": content}, results
+
+
+class History:
+    """Turns messages into a request. Each exchange is encoded once, so a turn does not pay for those before it."""
+
+    def __init__(self) -> None:
+        self.plain: dict[int, set[str]] = {}  # By the id() of an exchange's first message; see `simplify`.
+        self._made_for: object = None
+        self._encoded: dict[object, tuple[Message, bytes, bool]] = {}  # The message is held to keep its id() its own.
+
+    def request(self, target: Target, system: str, tools: list[Json], messages: list[Message]) -> bytes:
+        api = APIS[target.api]
+        if self._made_for != (made_for := (target.maker, target.quirks, target.sees_images)):
+            self._made_for, self._encoded = made_for, {}
+        known, self._encoded = self._encoded, {}
+        parts, after_results = [], False
+        for exchange in exchanges(messages):
+            plain = self.plain.get(id(exchange[0]), set())
+            key = id(exchange[0]), id(exchange[-1]), after_results, len(plain)
+            if key not in known:
+                valid = valid_exchange(target, exchange, plain)
+                encoded = to_json(api.exchange(target, *valid, after_results))[1:-1].encode() if valid else b""
+                known[key] = exchange[0], encoded, bool(valid[1]) if valid else after_results
+            _, encoded, after_results = self._encoded[key] = known[key]
+            parts += [b",", encoded] if encoded else []
+        frame = to_json(well_formed({"model": target.id, "stream": True, **api.body(target, system, tools)})).encode()
+        return b"".join([frame[:-2], *parts[frame.endswith(b"[]}") :], b"]}"])  # Spliced into the closing list.
+
+    def simplify(self, messages: list[Message], complaint: str) -> bool:
+        """After a refusal, leave out images and old thinking from now on. Says whether that changes anything."""
+        before = self.plain
+        self.plain = {key: set(value) for key, value in before.items()}
+        old = bool(re.search(r"thinking.{0,3} block|invalid.{0,3}signature|different conversation", complaint, re.I))
+        for exchange in reversed(exchanges(messages)):
+            old = old or exchange[0]["role"] == "user"  # What follows the last prompt is the model's present thought.
+            if any(map(images_in, exchange)):
+                self.plain.setdefault(id(exchange[0]), set()).add("image")
+            if old and any("opaque" in block for block in exchange[0]["content"]):
+                self.plain.setdefault(id(exchange[0]), set()).add("opaque")
+        return self.plain != before
+
+
+async def stream_reply(loop: Loop, target: Target, body: bytes, emit: Callable[[Event], None]) -> Reply:
+    """One attempt. Raises ModelError unless the stream reaches a proper end."""
+    api, provider, reply, events = APIS[target.api], target.provider, Reply(), EventStream()
+
+    def consume(data: bytes) -> bool:
+        try:
+            for event in () if reply.ended else events.feed(data):
+                if event.get("error") or event.get("type") == "error":
+                    raise error_in_stream(event)
+                api.fold(reply, event)
+                if reply.ended or (event.get("type") == "[DONE]" and target.api == CHAT):
+                    reply.ended = True
+                    break
+            news = list(reply.news())
+        except WRONG_SHAPE as error:
+            raise ModelError(f"it sent an event that mini cannot read ({error!r:.100}).", "passing") from None
+        for delta in news:
+            emit(delta)
+        return reply.ended
+
+    url, headers = provider.endpoint(target.api, api.path), provider.headers(target.api)
+    await Transfer(loop, url, headers | {"Accept": "text/event-stream"}, body, provider.timeout).stream(consume)
+    consume(b"\n")  # The last line may have no end.
+    if not reply.ended and events.head.lstrip()[:1] in (b"{", b"[", b"<"):
+        error = error_in_stream({"error": events.head.decode(errors="replace")})
+        raise ModelError(f"{url} did not answer with an event stream: {error}", error.kind)
+    if reply.stop in BROKEN or not (reply.ended or (reply.stop and target.api == CHAT)):
+        raise ModelError(f"the stream ended early ({reply.stop or 'no end marker'}).", "passing")
+    return reply
+
+
+def assistant_message(maker: Message, content: list[Block], stop: str, error: str = "") -> Message:
+    message: Message = {"role": "assistant", "content": content, **maker, "usage": usage_of(), "stopReason": stop}
+    return {**message, "errorMessage": error} if error else message
+
+
+def finished_message(target: Target, reply: Reply, taken_ids: set[str]) -> Message:
+    message = assistant_message(target.maker, reply.blocks(taken_ids), "length" if reply.stop in CUT_SHORT else "stop")
+    with suppress(*WRONG_SHAPE, OverflowError):  # Odd figures are no reason to lose a reply.
+        message["usage"] = APIS[target.api].usage(reply.counts)
+    if reply.stop in BLOCKED:
+        message["content"] = [block for block in message["content"] if block["type"] != "toolCall"]
+        problem = f"The provider stopped the reply ({reply.stop}). Rephrase, or use /rewind."
+    elif calls_of(message):
+        return message if reply.stop in CUT_SHORT else {**message, "stopReason": "toolUse"}
+    elif text_of(message).strip():
+        return message
+    else:
+        problem = "The model gave an empty reply" + (
+            ": it reached its output limit." if reply.stop in CUT_SHORT else "."
+        )
+    return {**message, "stopReason": "error", "errorMessage": problem}
+
+
+# --- Login ---
+
+LIST_TIMEOUT_S = 20
+SIZE_FIELDS = ("max_input_tokens", "context_length", "context_window", "max_context_length", "max_model_len", "n_ctx")
+
+
+async def fetch_models(loop: Loop, provider: Provider) -> list[Json]:
+    url = provider.endpoint(provider.api, "/models" + provider.quirks.get("list_query", ""))
+    headers, models, loaded = provider.headers(provider.api), [], {}
+    if path := provider.quirks.get("loaded_sizes"):
+        with suppress(ModelError, *WRONG_SHAPE):  # Older versions have no such list.
+            native = await Transfer(loop, provider.url.removesuffix("/v1") + path, headers, None, LIST_TIMEOUT_S).json()
+            loaded = {each["id"]: each["config"] for model in native["models"] for each in model["loaded_instances"]}
+    try:
+        for row in (await Transfer(loop, url, headers, None, LIST_TIMEOUT_S).json())["data"] or ():
+            facts = row | (row.get("meta") or {}) | loaded.get(row["id"], {})
+            window = next((facts[name] for name in SIZE_FIELDS if facts.get(name)), None)
+            sizes = present(contextWindow=window, maxTokens=provider.api == MESSAGES and row.get("max_tokens"))
+            if not re.search(r"embed|whisper|tts|dall-e|moderation", row["id"]):
+                models.append(
+                    {"id": row["id"].removeprefix("models/")} | {k: int(v) for k, v in sizes.items() if v > 0}
+                )
+    except ModelError as error:
+        raise Failure(f"{provider.name}: {error}") from None
+    except WRONG_SHAPE:
+        raise Failure(f"{provider.name}: {url} is not a list of models.") from None
+    return models
+
+
+class Dialog:
+    """One login's questions and notices. They are addressed to its caller, and only that caller can answer."""
+
+    def __init__(self, peer: Peer) -> None:
+        self._peer, self.caller = peer, peer.caller
+        self.request_id = ""
+        self.answer: Future[str | None] = Future()
+
+    def tell(self, **notice: str) -> None:
+        self._peer.emit(MODELS, {"type": "notice", "notice": notice}, self.caller)
+
+    async def ask(self, kind: str, message: str) -> str:
+        self.request_id, self.answer = new_id(), Future()
+        request = {"type": kind, "message": message}
+        self._peer.emit(MODELS, {"type": "prompt", "requestId": self.request_id, "request": request}, self.caller)
+        if (answer := await self.answer) is None:
+            raise Failure("The login was cancelled.")
+        return answer.strip()
+
+
+async def login_with_key(loop: Loop, provider: Provider, dialog: Dialog) -> Json:
+    key = await dialog.ask("secret", f"API key for {provider.name}")
+    if not re.fullmatch(r"[!-~]{1,4096}", key):
+        raise Failure("That is not an API key: a key is one word, in ASCII. Nothing was saved.")
+    return {"type": "api_key", "key": key}
+
+
+async def login_with_address(loop: Loop, provider: Provider, dialog: Dialog) -> Json:
+    if "hint" in provider.quirks:
+        dialog.tell(type="progress", message=provider.quirks["hint"])
+    url = await dialog.ask("text", f"Address of {provider.name} (Enter for {provider.url})") or provider.url
+    url = (url if "://" in url else f"http://{url}").rstrip("/")
+    return {"baseUrl": url if url.count("/") > 2 else f"{url}/v1"}
+
+
+async def login_with_browser(loop: Loop, provider: Provider, dialog: Dialog) -> Json:
+    """OpenRouter's PKCE flow. The code comes from the browser's callback or is pasted, whichever is first."""
+    import base64
+    import hashlib
+    from urllib.parse import parse_qs, urlencode, urljoin
+
+    verifier = base64.urlsafe_b64encode(os.urandom(32)).rstrip(b"=")
+    challenge = base64.urlsafe_b64encode(hashlib.sha256(verifier).digest()).rstrip(b"=")
+    proof = {"code_challenge": challenge.decode(), "code_challenge_method": "S256"}
+    page = f"{urljoin(provider.url, '/auth')}?{urlencode(proof)}"
+    callback = Callback(loop, lambda address: dialog.answer.resolve(address))
+    try:
+        dialog.tell(type="auth_url", url=f"{page}&{urlencode({'callback_url': callback.url})}")
+        dialog.tell(type="progress", message=f"With no browser on this machine, open: {page}&key_label=mini")
+        answer = await dialog.ask("manual_code", "Approve in the browser, or paste the code")
+    finally:
+        callback.close()
+    dialog.tell(type="progress", message="Exchanging the code for a key…")
+    code = parse_qs(answer.partition("?")[2]).get("code", [answer])[0]
+    body = to_json({"code": code, "code_verifier": verifier.decode(), "code_challenge_method": "S256"}).encode()
+    try:
+        granted = await Transfer(loop, provider.endpoint(CHAT, "/auth/keys"), {}, body, LIST_TIMEOUT_S).json()
+        return {"type": "api_key", "key": granted["key"].strip()}
+    except ModelError as error:
+        raise Failure(f"{provider.name}: {error} A code works once, for ten minutes.") from None
+    except WRONG_SHAPE:
+        raise Failure(f"{provider.name} answered with no key.") from None
+
+
+class Callback:
+    """The page on loopback that the browser is sent back to. Its random path keeps other pages from calling it."""
+
+    def __init__(self, loop: Loop, on_code: Callable[[str], None]) -> None:
+        self._loop, self._on_code, self._path = loop, on_code, f"/{new_id()}{new_id()}"
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._visitors: list[Connection] = []
+        self.url = f"http://localhost:{self._listener.getsockname()[1]}{self._path}"
+        self._listener.setblocking(False)
+        loop.watch(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            self._visitors.append(visitor := Connection.over(self._loop, self._listener.accept()[0]))
+            visitor.on_line = lambda line: self._serve(visitor, line.decode(errors="replace"))
+
+    def _serve(self, visitor: Connection, request_line: str) -> None:
+        found = re.match(rf"GET ({self._path}\?(\S*&)?code=\S+)", request_line)
+        page = "200 OK", "You can close this tab and go back to mini."
+        status, text = page if found else ("404 Not Found", "There is no code in this address.")
+        visitor.write(f"HTTP/1.0 {status}\r\nContent-Type: text/plain\r\n\r\n{text}\n".encode())
+        visitor.close("was answered")
+        if found:
+            self._on_code(found[1])
+
+    def close(self) -> None:
+        self._loop.unwatch(self._listener.fileno())
+        self._listener.close()
+        for visitor in self._visitors:
+            visitor.close("came too late")
+
+
+# --- File tools ---
+
+MAX_RESULT_LINES, MAX_RESULT_BYTES = 2000, 49_000  # With its note, a result stays under 50 KB.
+MAX_IMAGE_BYTES = 3 << 20
+MAX_EDIT_BYTES = 256 << 20
+DIFF_CONTEXT_LINES, MAX_DIFF_LINES = 2, 400
+IMAGE_TYPES = {rb"\x89PNG\r\n": "png", rb"\xff\xd8\xff": "jpeg", rb"GIF8[79]a": "gif", rb"(?s)RIFF....WEBP": "webp"}
+
+if TYPE_CHECKING:
+    Splice = tuple[int, int, str]  # The start and end of some text, and what takes its place.
+
+
+class Result(NamedTuple):
+    """What a tool gives back. A tool that fails raises Failure."""
+
+    text: str
+    image: Block | None = None
+    details: Json | None = None
+
+
+class TextFile:
+    """A whole file as text that encodes back to the very same bytes, even those that are invalid."""
+
+    def __init__(self, path: str, name: str) -> None:
+        if require_file(path, name).st_size > MAX_EDIT_BYTES:
+            raise Failure(f"{name} is over 256 MiB. Change it with bash.")
+        with open(path, "rb") as file:
+            data = file.read()
+        self.mark, self.codec = sniff(data, name)
+        self._errors = "surrogateescape" if self.codec == "utf-8" else "surrogatepass"
+        self.text = str(memoryview(data)[len(self.mark) :], self.codec, self._errors)
+
+    def encode(self, text: str) -> bytes:
+        return self.mark + text.encode(self.codec, self._errors)
+
+    @property
+    def has_invalid_bytes(self) -> bool:
+        return not self.text.isascii() and bool(re.search("[\ud800-\udfff]", self.text))
+
+    @property
+    def is_legacy_encoded(self) -> bool:
+        """It has bytes above 127, and none of them are UTF-8."""
+        return not self.mark and self.has_invalid_bytes and not re.search("[^\0-\x7f\udc80-\udcff]", self.text)
+
+
+def require_file(path: str, name: str) -> os.stat_result:
+    """Checked before opening, which on a pipe or a device could block for ever."""
+    status = os.stat(path)
+    if stat.S_ISDIR(status.st_mode):
+        raise Failure(f"{name} is a directory. List it with bash.")
+    if not stat.S_ISREG(status.st_mode):
+        raise Failure(f"{name} is a device, pipe or socket, not a file.")
+    return status
+
+
+def read_lines(file: io.TextIOWrapper, first: int, limit: int) -> str:
+    """A page of lines, and how to get the next. Memory stays bounded, however long the file or its lines."""
+    line_number, text = 1, ""
+    while line_number < first:
+        if not (text := file.read(1 << 18)):
+            break
+        skipped = min(text.count("\n"), first - line_number)
+        line_number += skipped
+        text = text.split("\n", skipped)[-1] if line_number == first else ""
+    text = text[: MAX_RESULT_BYTES + 1] + file.read(max(0, MAX_RESULT_BYTES + 1 - len(text)))
+    if not text and first > 1:
+        raise Failure(f"offset {first} is past the end: the file has {line_number - 1} complete lines.")
+    fitting = text.encode()[:MAX_RESULT_BYTES].decode(errors="ignore")
+    *lines, rest = fitting.split("\n", min(limit, MAX_RESULT_LINES))
+    if fitting == text and (not rest or len(lines) < min(limit, MAX_RESULT_LINES)):
+        return text or "(empty file)"
+    if not lines:
+        remedy = f"Use bash for the rest of it (cut -c), or offset={first + 1} for the next line."
+        return f"{rest}\n[Line {first} is cut here. {remedy}]"
+    last = first + len(lines) - 1
+    return "\n".join(lines) + f"\n[Lines {first}-{last} shown. Continue with offset={last + 1}.]"
+
+
+def unify_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def locate(text: str, edits: list[Json]) -> list[Splice]:
+    """Where each edit applies in `text`, whose line ends are all \\n. Raises unless every one is certain."""
+    splices = []
+    for number, edit in enumerate(edits):
+        old, which = unify_line_ends(edit["oldText"]), f"edits[{number}].oldText"
+        if not old and text:
+            raise Failure(f"{which} is empty. Quote the text to replace, or use write.")
+        if (start := text.find(old)) < 0:
+            raise Failure(f"{which} is not in the file. {closest(text, old)}")
+        if (again := text.find(old, start + 1)) >= 0:
+            lines = " and ".join(str(text.count("\n", 0, at) + 1) for at in (start, again))
+            raise Failure(f"{which} matches more than once (lines {lines}). Add nearby text to make it unique.")
+        splices.append((start, start + len(old), unify_line_ends(edit["newText"])))
+    splices.sort()
+    if any(before[1] > after[0] or before == after for before, after in zip(splices, splices[1:], strict=False)):
+        raise Failure("Two edits overlap. Merge them into one.")
+    return splices
+
+
+def closest(text: str, old: str) -> str:
+    """Show the place that shares the longest start or end with `old`."""
+    import bisect
+
+    old = old.strip()
+    sizes = range(1, min(len(old), 400) + 1)
+    head = old[: bisect.bisect(sizes, False, key=lambda size: old[:size] not in text)]
+    tail = old[len(old) - bisect.bisect(sizes, False, key=lambda size: old[-size:] not in text) :]
+    if len(shared := max(head, tail, key=len)) < min(3, len(old) + 1):
+        return "Nothing there is like it. Read the file again."
+    at, span = text.find(shared), min(old.count("\n"), 20)
+    start = line_start(text, at, 0 if shared is head else max(0, span - shared.count("\n")))
+    excerpt = text[max(start, at - 500) : at + 1500].split("\n")[: span + 1]
+    number = text.count("\n", 0, start) + 1
+    return f"The closest text is at line {number}; copy it exactly, white space included:\n" + "\n".join(excerpt)
+
+
+def line_start(text: str, at: int, lines_back: int) -> int:
+    for _ in range(lines_back + 1):
+        at = text.rfind("\n", 0, max(0, at))
+    return at + 1
+
+
+def splice_all(text: str, splices: Iterable[Splice], start: int = 0, end: int | None = None) -> str:
+    pieces = []
+    for old_start, old_end, new in splices:
+        pieces += text[start:old_start], new
+        start = old_end
+    return "".join([*pieces, text[start:end]])
+
+
+def in_original(original: str, splices: list[Splice]) -> Iterator[Splice]:
+    """Carry splices over from the unified text to the file's own, where a line end may be two characters."""
+    position = extra = 0
+
+    def advance(unified: int) -> int:
+        nonlocal position, extra
+        while position < (goal := unified + extra):
+            extra, position = extra + original.count("\r\n", position, goal + 1), goal
+        return position
+
+    line_end = re.compile(r"\r\n?|\n")
+    for start, end, new in splices:
+        start = advance(start)
+        if "\n" in new:  # New lines end as this one does; on a last line with no end, as the one before it.
+            before = max(original.rfind("\r", 0, start), original.rfind("\n", 0, start) - 1, 0)
+            found = line_end.search(original, start) or line_end.search(original, before)
+            new = new.replace("\n", found[0] if found else "\n")
+        yield start, advance(end), new
+
+
+def diff_of(text: str, splices: list[Splice]) -> Json:
+    """Numbered lines around each change. Only those places are compared, so a huge file costs no more."""
+    import difflib
+
+    hunks: list[tuple[int, int, list[Splice]]] = []
+    for splice in splices:
+        start, end = line_start(text, splice[0], DIFF_CONTEXT_LINES), splice[1]
+        for _ in range(DIFF_CONTEXT_LINES + 1):
+            end = text.find("\n", end) + 1 or len(text)
+        start, _, earlier = hunks.pop() if hunks and start <= hunks[-1][1] else (start, end, [])
+        hunks.append((start, end, [*earlier, splice]))
+    rows: list[str] = []
+    line, counted, growth = 1, 0, 0
+    for start, end, inside in hunks:
+        line, counted = line + text.count("\n", counted, start), start
+        old, new = (
+            part.removesuffix("\n").split("\n") for part in (text[start:end], splice_all(text, inside, start, end))
+        )
+        matcher = difflib.SequenceMatcher(None, old[:MAX_RESULT_LINES], new[:MAX_RESULT_LINES])
+        for tag, a, b, c, d in (step for group in matcher.get_grouped_opcodes(DIFF_CONTEXT_LINES) for step in group):
+            rows += [f"-{line + n} {old[n][:300]}" for n in range(a, b) if tag != "equal"]
+            rows += [f"{' ' if tag == 'equal' else '+'}{line + growth + n} {new[n][:300]}" for n in range(c, d)]
+        growth += len(new) - len(old)
+    first = next((int(row[1:].partition(" ")[0]) for row in rows if row[0] != " "), line)
+    return {"diff": "\n".join(rows[:MAX_DIFF_LINES]), "firstChangedLine": first}
+
+
+def save(path: str, data: bytes) -> None:
+    """Replace a file's content, keeping its links, owner and mode. No failure or kill leaves the only copy cut."""
+    import shutil
+
+    if not os.path.exists(path):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return replace_file(path, data, 0o666)
+
+    def take_identity(scratch: str) -> None:
+        os.chown(scratch, status.st_uid, status.st_gid)
+        shutil.copystat(path, scratch)  # The mode, and on Linux ACLs and other attributes.
+        os.utime(scratch)
+
+    with open(path, "r+b", buffering=0) as file:  # Also makes sure that a read-only file stays as it is.
+        if (status := os.fstat(file.fileno())).st_nlink == 1:
+            with suppress(OSError):  # Someone else's file, a locked folder, a mount point: those need the other way.
+                return replace_file(path, data, 0o600, take_identity)
+        backup = state_path(f"backup-{new_id()}-{os.path.basename(path)[-40:]}")
+        write_new(backup, old := file.readall())
+        sync_folder(state_path())
+        try:
+            overwrite(file, data)
+        except OSError:
+            overwrite(file, old)
+            os.unlink(backup)
+            raise
+        os.unlink(backup)
+
+
+def overwrite(file: io.FileIO, data: bytes) -> None:
+    file.seek(0)
+    while (at := file.tell()) < len(data):
+        file.write(memoryview(data)[at:])
+    file.truncate()
+    sync(file.fileno())
+
+
+class FileTools:
+    """`read`, `write` and `edit`, which run on a thread. Owns the record of which files the model has seen."""
+
+    def __init__(self, cwd: str) -> None:
+        self.changing = threading.Lock()  # Held during a change, which an abort or an exit should let finish.
+        self._cwd = cwd
+        self._seen: dict[str, object] = {}
+
+    def _resolve(self, path: str) -> str:
+        if not path or "\0" in path:
+            raise Failure("path must name a file.")
+        if not os.path.isabs(path := os.path.expanduser(path)) and not os.path.isdir(self._cwd):
+            raise Failure(f"The session's directory {self._cwd} no longer exists. Use an absolute path.")
+        return os.path.realpath(os.path.join(self._cwd, path))
+
+    def read(self, path: str, offset: int = 0, limit: int = 0) -> Result:
+        real = self._resolve(path)
+        size = require_file(real, path).st_size
+        self._seen[real] = stamp_of(real)
+        with open(real, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            head = file.peek(8192)
+            if kind := next((kind for magic, kind in IMAGE_TYPES.items() if re.match(magic, head)), None):
+                import base64
+
+                if size > MAX_IMAGE_BYTES:
+                    raise Failure(f"{path} is an image of over 3 MB. Make a smaller copy with bash, and read that.")
+                image: Block = {
+                    "type": "image",
+                    "data": base64.b64encode(file.read()).decode(),
+                    "mimeType": f"image/{kind}",
+                }
+                return Result(f"{path}: a {kind} image of {size} bytes.", image)
+            mark, codec = sniff(head, path)
+            file.read(len(mark))
+            return Result(read_lines(io.TextIOWrapper(file, codec, "replace"), offset or 1, limit or MAX_RESULT_LINES))
+
+    def write(self, path: str, content: str) -> Result:
+        real, data = self._resolve(path), content.encode()
+        if path.endswith("/"):
+            raise Failure(f"{path} names a directory. Give a file's path.")
+        with self.changing:
+            if stamp := stamp_of(real):
+                require_file(real, path)
+                if self._seen.get(real, stamp) != stamp:
+                    raise Failure(f"{path} has changed since you last saw it. Read it again first.")
+                data = self._as_it_was_read(real, path, content) if real in self._seen else data
+            save(real, data)
+            self._seen[real] = stamp_of(real)
+        return Result(f"Wrote {len(data)} bytes to {path}.")
+
+    def _as_it_was_read(self, real: str, path: str, content: str) -> bytes:
+        """`read` hides line ends, the byte-order mark, invalid bytes and keys, so a rewrite must not lose them."""
+        try:
+            file = TextFile(real, path)
+        except (Failure, UnicodeError):
+            return content.encode()
+        if ("\ufffd" in content and file.has_invalid_bytes) or (WITHHELD in content and WITHHELD not in file.text):
+            raise Failure(f"{path} holds bytes that read showed as \ufffd or {WITHHELD}. Use edit, to keep them.")
+        if "\r" not in content and 0 < file.text.count("\r\n") == file.text.count("\n"):
+            content = content.replace("\n", "\r\n")
+        return file.encode(content.removeprefix("\ufeff") if file.mark else content)
+
+    def edit(self, path: str, edits: list[Json]) -> Result:
+        real = self._resolve(path)
+        with self.changing:
+            file = TextFile(real, path)
+            try:
+                if not all(edit["newText"].isascii() for edit in edits) and file.is_legacy_encoded:
+                    raise Failure("The file is not UTF-8, so only ASCII can be added to it. Use bash (iconv).")
+                splices = locate(unified := unify_line_ends(file.text), edits)
+            except Failure as miss:
+                raise Failure(f"Nothing was changed in {path}. {miss}") from None
+            changed = splice_all(file.text, in_original(file.text, splices) if "\r" in file.text else splices)
+            if changed == file.text:
+                raise Failure(f"Nothing was changed in {path}: newText is the same as oldText.")
+            save(real, file.encode(changed))
+            self._seen[real] = stamp_of(real)
+        details = diff_of(unified, splices)
+        return Result(f"Edited {path}, from line {details['firstChangedLine']}.", details=details)
+
+
+# --- The shell ---
+
+MAX_SAVED_OUTPUT_BYTES, SAVED_OUTPUTS = 8 << 20, 16
+TAIL_BYTES = 4 * MAX_RESULT_BYTES  # Before cleaning, which may shrink it a lot.
+STOP_GRACE_S = 0.3  # Between SIGTERM and SIGKILL: enough for git to remove its lock.
+
+# The command arrives on stdin once the guard knows the group, so that no instant is unguarded. It may have any length.
+GATE = 'IFS= read -r -d "" mini_command && exec </dev/null && eval -- "$mini_command"'
+# When the worker's end of the pipe closes, however it dies. pkill gets those, like timeout(1), that left the group.
+GUARD = 'while read -r line; do id=$line; done; [ -n "$id" ] && { kill -s KILL -- "-$id"; pkill -KILL -s "$id"; }'
+NO_INTERACTION = {
+    **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR", "HGEDITOR", "SVN_EDITOR"), "false"),
+    **dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER", "GH_PAGER", "SYSTEMD_PAGER", "AWS_PAGER"), "cat"),
+    "GIT_TERMINAL_PROMPT": "0",
+    "TERM": "dumb",
+}
+
+
+def clean_output(data: bytes | bytearray) -> str:
+    """What a terminal would have left on the screen, more or less."""
+    text = data.decode(errors="replace")
+    if "\r" in text:
+        frames = ([printable(frame) for frame in line.split("\r")] for line in text.split("\n"))
+        return "\n".join(next(filter(None, reversed(line)), "") for line in frames)
+    return printable(text)
+
+
+class Output:
+    """A command's output in bounded memory: its start, for the saved copy, and its end, for the model."""
+
+    def __init__(self) -> None:
+        self._head, self._tail, self._size = bytearray(), bytearray(), 0
+
+    def add(self, data: bytes) -> None:
+        self._size += len(data)
+        self._head += data[: MAX_SAVED_OUTPUT_BYTES - len(self._head)]
+        self._tail += data
+        del self._tail[:-TAIL_BYTES]
+
+    def last(self, size: int, count: int) -> tuple[str, bool]:
+        """At most `size` bytes and `count` lines from the end, and whether that is everything."""
+        cleaned = clean_output(raw := self._tail[-4 * size :]).removesuffix("\n")
+        text = cleaned.encode()[-size:].decode(errors="ignore")
+        lines = text.split("\n")
+        complete = len(raw) == self._size and text == cleaned
+        lines = lines if complete else lines[1:] or lines  # The first has lost its start.
+        return "\n".join(lines[-count:]), complete and len(lines) <= count
+
+    def report(self, withhold: Callable[[str], str]) -> str:
+        text, complete = self.last(MAX_RESULT_BYTES, MAX_RESULT_LINES - 2)
+        if complete:
+            return text
+        try:
+            what = "All of it is" if self._size == len(self._head) else "Its first 8 MiB are"
+            rest = f"{what} in {self._save(withhold)}"
+        except OSError as error:
+            rest = f"The rest could not be saved ({error.strerror}); redirect it to a file to see it"
+        return f"[This is the end of {self._size} bytes of output. {rest}.]\n{text}"
+
+    def _save(self, withhold: Callable[[str], str]) -> str:
+        os.makedirs(folder := state_path("output"), 0o700, exist_ok=True)
+        for name in sorted(os.listdir(folder))[: 1 - SAVED_OUTPUTS]:
+            with suppress(FileNotFoundError):  # Another worker was quicker.
+                os.unlink(os.path.join(folder, name))
+        with open(path := os.path.join(folder, f"{time.time_ns()}.log"), "wb", opener=open_private) as file:
+            file.write(withhold(self._head.decode("latin-1")).encode("latin-1"))
+        return path
+
+
+class Shell:
+    """The `bash` tool. It runs on the loop, which reads the output; a thread only waits for the shell to exit."""
+
+    def __init__(self, loop: Loop, cwd: str, env: dict[str, str], withhold: Callable[[str], str]) -> None:
+        self.on_progress: Callable[[str], None] = lambda tail: None
+        self._loop, self._cwd, self._withhold = loop, cwd, withhold
+        self._env = env | NO_INTERACTION | {"PWD": cwd}
+        self._guard: subprocess.Popen[bytes] | None = None
+
+    async def run(self, command: str, timeout: float = 0) -> Result:
+        if "\0" in command:
+            raise Failure("The command holds a NUL character. Write it as \\0 in printf.")
+        output = Output()
+        progress = Throttle(self._loop, 0.1, lambda: self.on_progress(output.last(2000, 10)[0]))
+        shell, pipe = self._start()
+
+        def take_output() -> bool:
+            """Says whether the pipe is still open."""
+            with suppress(BlockingIOError):
+                if not (data := os.read(pipe, 1 << 20)):
+                    self._loop.unwatch(pipe)
+                    return False
+                output.add(data)
+                progress.request()
+            return True
+
+        self._loop.watch(pipe, take_output)
+        try:
+            self._tell_guard(str(shell.pid))
+            problem = await self._wait(shell, command, timeout)
+        finally:
+            if take_output() and take_output():  # One read empties the pipe; the next sees if anyone still holds it.
+                os.set_blocking(pipe, True)
+                self._spawn("exec cat", stdin=pipe)  # Background jobs can go on writing, even after this worker.
+            self._loop.unwatch(pipe)
+            os.close(pipe)
+            progress.cancel()
+            self._tell_guard("")
+        text = output.report(self._withhold)
+        if problem:
+            raise Failure(f"{text}\n[{problem}]".removeprefix("\n"))
+        return Result(text or "(no output)")
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], int]:
+        import subprocess
+
+        if not os.path.isdir(self._cwd):
+            raise Failure(f"The session's directory {self._cwd} no longer exists, so no command can run there.")
+        pipe, its_end = os.pipe()
+        os.set_blocking(pipe, False)
+        try:
+            files: Json = {"stdin": subprocess.PIPE, "stdout": its_end, "stderr": its_end}
+            shell = subprocess.Popen(
+                ["bash", "-c", GATE], cwd=self._cwd, env=self._env, start_new_session=True, **files
+            )
+        except OSError as error:
+            os.close(pipe)
+            raise Failure(f"Cannot start bash: {error}.") from None
+        finally:
+            os.close(its_end)
+        return shell, pipe
+
+    async def _wait(self, shell: subprocess.Popen[bytes], command: str, timeout: float) -> str:
+        """Returns what went wrong, if anything did."""
+        import signal
+
+        exited = self._loop.in_thread(lambda: shell.communicate(command.encode() + b"\0"))
+        try:
+            if await self._loop.settles(exited, within=min(timeout, 1e9)):
+                status = shell.returncode
+                return f"Killed by signal {-status}." if status < 0 else f"Exit status {status}." * (status != 0)
+            problem = f"Timed out after {timeout:g} s, and was killed."
+        except Cancelled:
+            problem = "Aborted by the user."
+        try:
+            with suppress(OSError):
+                os.killpg(shell.pid, signal.SIGTERM)
+            await self._loop.settles(exited, within=STOP_GRACE_S)
+        finally:
+            with suppress(OSError):
+                os.killpg(shell.pid, signal.SIGKILL)
+            self._release_guard()
+        return problem
+
+    def _spawn(self, script: str, stdin: int) -> subprocess.Popen[bytes]:
+        import subprocess
+
+        quiet: Json = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "env": {"PATH": os.defpath}}
+        return subprocess.Popen(["/bin/sh", "-c", script], 0, stdin=stdin, start_new_session=True, **quiet)
+
+    def _tell_guard(self, group: str) -> None:
+        import subprocess
+
+        if group and (not self._guard or self._guard.poll() is not None):
+            self._guard = self._spawn(GUARD, stdin=subprocess.PIPE)
+        if self._guard and self._guard.stdin:
+            with suppress(BrokenPipeError):
+                self._guard.stdin.write(f"{group}\n".encode())
+
+    def _release_guard(self) -> None:
+        """It does what it would at this worker's death. The next command gets a new one."""
+        if self._guard and self._guard.stdin:
+            self._guard.stdin.close()
+        self._guard = None
+
+
+# --- Tool table ---
+
+
+def schema(optional: Sequence[str] = (), **properties: Json) -> Json:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [name for name in properties if name not in optional],
+    }
+
+
+class Tool(NamedTuple):
+    description: str
+    parameters: Json
+    repeatable: bool = False  # Safe to run again after a crash.
+
+
+STRING = {"type": "string"}
+TOOLS = {
+    "read": Tool(
+        "Read a text file (up to 2000 lines or 50 KB a call) or an image.",
+        schema(
+            path=STRING,
+            offset={"type": "integer", "description": "First line, from 1"},
+            limit={"type": "integer", "description": "Number of lines"},
+            optional=("offset", "limit"),
+        ),
+        repeatable=True,
+    ),
+    "write": Tool(
+        "Create or replace a whole file, making its parent folders.",
+        schema(path=STRING, content=STRING),
+    ),
+    "edit": Tool(
+        "Replace exact text in a file. Each oldText must match the original file once, white space included, and "
+        "none may overlap. All edits apply, or none does.",
+        schema(path=STRING, edits={"type": "array", "items": schema(oldText=STRING, newText=STRING)}),
+    ),
+    "bash": Tool(
+        "Run a command in a new shell in the working directory, with no terminal or stdin. Returns the end of its "
+        "output when the shell exits. Start servers with & and redirect their output to a file.",
+        schema(command=STRING, timeout={"type": "number", "description": "Seconds; no default"}, optional=("timeout",)),
+    ),
+}
+TOOL_SCHEMAS = [{"name": name, "description": t.description, "parameters": t.parameters} for name, t in TOOLS.items()]
+
+
+def conform(value: Any, shape: Json, name: str) -> Any:
+    """Hold arguments to a schema. A near shape is accepted where it has only one reading."""
+    kind = shape["type"]
+    if isinstance(value, str) and kind != "string":
+        with suppress(ValueError, RecursionError):
+            value = well_formed(json.loads(value, strict=False))
+    match kind, value:
+        case "string", str():
+            return value
+        case "number", int() | float() if value >= 0 and not isinstance(value, bool):
+            return value
+        case "integer", int() | float() if value >= 0 and value % 1 == 0 and not isinstance(value, bool):
+            return int(value)
+        case "array", dict() | [_, *_]:
+            items = value if isinstance(value, list) else [value]
+            return [conform(item, shape["items"], f"{name}[{n}]") for n, item in enumerate(items)]
+        case "object", dict():
+            given = {key: item for key, item in value.items() if key in shape["properties"] and item is not None}
+            if missing := [key for key in shape["required"] if key not in given]:
+                raise Failure(f"{name} needs {' and '.join(missing)}.")
+            return {key: conform(item, shape["properties"][key], f"{name}.{key}") for key, item in given.items()}
+    wanted = {"string": "a string", "array": "a list that is not empty", "object": "an object"}
+    raise Failure(f"{name} must be {wanted.get(kind, f'a positive {kind}')}.")
+
+
+def arguments_of(call: Block) -> Json:
+    if call["name"] not in TOOLS:
+        raise Failure(f"There is no tool {call['name'][:80]!r}. The tools are {', '.join(TOOLS)}.")
+    if "invalid" in call:
+        raise Failure(call["invalid"])
+    arguments = call["arguments"]
+    if "oldText" in arguments and "edits" not in arguments:
+        arguments = {**arguments, "edits": [arguments]}
+    return cast("Json", conform(arguments, TOOLS[call["name"]].parameters, call["name"]))
+
+
+class Toolbox:
+    """Runs one checked call, and turns whatever happens into its result."""
+
+    def __init__(self, loop: Loop, cwd: str, env: dict[str, str], withhold: Callable[[str], str]) -> None:
+        self.files, self.shell = FileTools(cwd), Shell(loop, cwd, env, withhold)
+        self._loop, self._withhold = loop, withhold
+
+    async def run(self, call: Block, arguments: Json) -> Message:
+        try:
+            if call["name"] == "bash":
+                result = await self.shell.run(**arguments)
+            else:
+                result = await self._loop.in_thread(lambda: getattr(self.files, call["name"])(**arguments))
+        except Failure as error:
+            return result_message(call, self._withhold(str(error)), failed=True)
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            return result_message(
+                call, f"Cannot {call['name']} {arguments.get('path', '')[:500]}: {reason}.", failed=True
+            )
+        message = result_message(call, self._withhold(result.text))
+        message["content"] += [result.image] if result.image else []
+        if result.details:
+            message["details"] = result.details | {"diff": self._withhold(result.details["diff"])}
+        return message
+
+
+# --- Compaction ---
+
+KEEP_TOKENS = 20_000
+SMALLEST_SUMMARY_REQUEST = 1000  # Characters. A model that refuses this cannot be helped.
+SUMMARY_SYSTEM = "You summarise a coding session, so that another agent can carry on from your summary alone."
+SUMMARY_PROMPT = """<session>
+{session}
+</session>
+
+Summarise the session above in at most {words} words; do not continue it. Give the user's goals and constraints, what \
+is done, decisions and their reasons, the files read and changed, and what remains. Keep exact paths, names and errors."""
+
+
+def cut(messages: list[Message], window: int) -> tuple[list[Message], list[Message]]:
+    """Split between exchanges: what is to be summarised, and the newest part, which stays as it is."""
+    groups, room = exchanges(messages), min(KEEP_TOKENS, window // 4)
+    tail: list[Message] = []
+    while groups and (size := estimate_tokens(groups[-1])) <= room:
+        tail, room = groups.pop() + tail, room - size
+    if groups and not tail:  # The newest exchange is too large by itself, yet it is what the model must answer.
+        first, *results = groups[-1]
+        if first["role"] == "user" or (results and estimate_tokens([first]) <= room):
+            share = 4 * max(room, window // 4) // max(1, len(results))
+            tail = [first, *({**r, "content": [{"type": "text", "text": clip(text_of(r), share)}]} for r in results)]
+            groups.pop()
+    return [message for group in groups for message in group], tail
+
+
+def as_prose(message: Message) -> str:
+    """For a summary request, which has no tools and so can hold no calls."""
+    if message["role"] == "toolResult":
+        return f"[result] {clip(text_of(message), 2000)}"
+    calls = (f"\n[call] {call['name']} {clip(to_json(call['arguments']), 1000)}" for call in calls_of(message))
+    return f"[{message['role']}] {text_of(message)}{''.join(calls)}"
+
+
+def without_thinking(message: Message) -> Message:
+    """Signed thinking is bound to all that came before it, so it cannot outlive a compaction."""
+    return {
+        **message,
+        "content": [without_opaque(block) for block in message["content"] if block["type"] != "thinking"],
+    }
+
+
+# --- Agent ---
+
+MAX_INPUT_BYTES = 16 << 20  # As JSON, with all that is queued: a snapshot has to fit in a frame.
+MAX_INSTRUCTIONS_BYTES = 256 << 10
+INTERRUPTED = "The call was interrupted and was not run again. It may have taken effect: check before repeating it."
+SYSTEM_PROMPT = """You are mini, a coding agent in the user's terminal. The working directory is {cwd}.
+Use the tools to do what is asked: look before you change, keep changes small, and check your work. Use read, not cat; \
+edit to change a file, and write for a new one. Answer briefly, in Markdown."""
+
+
+def system_prompt(cwd: str) -> str:
+    """It holds no date or other changing fact, so that prompt caches hit."""
+    folders = [cwd]
+    while folders[0] != "/":
+        folders.insert(0, os.path.dirname(folders[0]))
+    parts = [SYSTEM_PROMPT.format(cwd=cwd)]
+    for path in dict.fromkeys(os.path.join(folder, "AGENTS.md") for folder in (state_path(), *folders)):
+        if not os.path.isfile(path) or os.stat(os.path.dirname(path)).st_mode & stat.S_IWOTH:  # Anyone could plant it.
+            continue
+        try:
+            with open(path, "rb") as file:
+                data = file.read(MAX_INSTRUCTIONS_BYTES + 1)
+        except OSError as error:
+            raise Failure(f"Cannot read {path}: {error.strerror}.") from None
+        if len(data) > MAX_INSTRUCTIONS_BYTES:
+            raise Failure(f"{path} is over 256 KiB, and would go with every request. Shorten it.")
+        parts.append(f"Instructions from {path}:\n\n{unify_line_ends(decode_text(data, path)).strip()}")
+    return "\n\n".join(parts)
+
+
+class Asker:
+    """Asks the lane's model, and asks again after a passing error. It journals nothing but usage."""
+
+    def __init__(self, loop: Loop, lane: Lane, accounts: Accounts, emit: Callable[[Event], None]) -> None:
+        self._loop, self._lane, self._accounts, self._emit = loop, lane, accounts, emit
+
+    def adopt_default(self) -> None:
+        """A lane with no model takes the default as soon as there is one."""
+        if self._lane.state["configuration"]["model"] == NO_MODEL != (model := self._accounts.default_model()):
+            level = self._accounts.default_level(model)
+            self._lane.commit(config_update("model", model), config_update("thinkingLevel", level))
+
+    def target(self) -> Target:
+        chosen = self._lane.state["configuration"]
+        if chosen["model"] == NO_MODEL:
+            self.adopt_default()
+        if chosen["model"] == NO_MODEL:
+            ways = "Type /login, set a key such as ANTHROPIC_API_KEY, or use --model (as in ollama/NAME)"
+            raise Failure(f"There is no model to use. {ways}.")
+        provider = self._accounts.provider(chosen["model"]["provider"])
+        target = Target(provider, chosen["model"]["modelId"], chosen["thinkingLevel"], self._lane.session_id)
+        if target.api not in APIS:
+            raise Failure(f"{self._accounts.declared.path}: the api {target.api!r} is not one of {', '.join(APIS)}.")
+        return target
+
+    async def ask(self, request: Callable[[Target], bytes], shown: bool) -> Message:
+        attempt = 1
+        while True:
+            target = self.target()  # Each time: during a wait the user may have changed the model or the key.
+            try:
+                return await self._attempt(target, request(target), self._emit if shown else lambda event: None)
+            except ModelError as error:
+                error.args = (self._accounts.withhold_keys(f"{target.provider.name}: {error}", shortest=7),)
+                if error.kind != "passing" or attempt >= error.attempts:
+                    raise
+                delay, attempt = max(2 ** (attempt - 1), error.delay), attempt + 1
+                retry: Event = {"attempt": attempt, "maxAttempts": error.attempts, "errorMessage": str(error)}
+            retry["notBefore"] = now_ms() + int(delay * 1000)
+            self._emit({"type": "retry_scheduled", **retry})
+            await self._loop.sleep(delay)
+            self._emit({"type": "retry_start", **retry})
+
+    async def _attempt(self, target: Target, body: bytes, show: Callable[[Event], None]) -> Message:
+        show({"type": "message_start", "message": assistant_message(target.maker, [], "pending")})
+        try:
+            reply = await stream_reply(self._loop, target, body, show)
+        except Failure:  # Not on an abort, which keeps the partial message.
+            show({"type": "message_end"})
+            raise
+        show({"type": "message_end"})
+        message = finished_message(target, reply, self._lane.call_ids)
+        totals = self._lane.state["stats"]["usage"]
+        totals = {name: totals.get(name, 0) + count for name, count in message["usage"].items()}
+        self._lane.commit({"type": "usage", "totals": totals}, durable=False)
+        return message
+
+
+class Agent:
+    """Owns the one task that carries out the lane's open operation."""
+
+    def __init__(self, loop: Loop, lane: Lane, accounts: Accounts, env: dict[str, str]) -> None:
+        self.tools = Toolbox(loop, lane.cwd, env, accounts.withhold_keys)
+        self.asker = Asker(loop, lane, accounts, self._emit)
+        self.ended: Future[Json] = Future()  # Of the latest operation.
+        self._loop, self._lane, self._accounts = loop, lane, accounts
+        self._task: Task | None = None
+        self._history = History()
+        self._system = ""
+        self._recent_calls: deque[int] = deque(maxlen=6)
+        self._summary_failed = False
+
+    # The run loop
+
+    async def _drive(self) -> None:
+        """Look at what is recorded, take the next step, and record it."""
+        lane = self._lane
+        while self._operation["status"] == "open":
+            last = next(lane.this_operation(), None)
+            if last and last.get("stopReason") == "error":
+                raise Failure(last.get("errorMessage", "The request failed."))
+            if calls := lane.unanswered_calls():
+                self._record(await self._answer(calls[0]))
+            elif steering := self._next_queued("steer"):
+                self._deliver(steering)
+            elif last and last["role"] != "assistant":
+                if not await self._compact_if_full():
+                    self._record(await self._reply())
+            elif follow_up := self._next_queued("followUp"):
+                self._deliver(follow_up)
+            else:
+                return
+
+    async def _answer(self, call: Block) -> Message:
+        try:
+            arguments = arguments_of(call)
+        except Failure as error:
+            return result_message(call, f"{error} Nothing was run.", failed=True)
+        if not TOOLS[call["name"]].repeatable:
+            if call["id"] in self._lane.begun:  # Begun before a crash: a rerun could repeat its effects.
+                return result_message(call, INTERRUPTED, failed=True)
+            self._lane.commit({"type": "tool_intent", "toolCallId": call["id"]})
+        which: Event = {"toolCallId": call["id"], "toolName": call["name"]}
+
+        def show_tail(tail: str) -> None:
+            content = [{"type": "text", "text": self._accounts.withhold_keys(tail)}]
+            self._emit({"type": "tool_update", **which, "partialResult": {"content": content}})
+
+        self.tools.shell.on_progress = show_tail
+        self._emit({"type": "tool_start", **which, "args": call["arguments"], "startedAt": now_ms()})
+        return self._note_repeats(call, await self.tools.run(call, arguments))
+
+    async def _reply(self) -> Message:
+        """The model's next message. An overflow and a refusal each get one remedy; a failure is a message too."""
+        self._system = self._system or system_prompt(self._lane.cwd)
+        history, context = self._history, self._lane.context
+        tried, plain_before = set(), history.plain
+        while True:
+            try:
+                return await self.asker.ask(lambda t: history.request(t, self._system, TOOL_SCHEMAS, context()), True)
+            except ModelError as error:
+                failure = error
+            if failure.kind == "overflow" and "compaction" not in tried and await self._compact_in_run("overflow"):
+                tried.add("compaction")
+            elif failure.kind in ("refused", "overflow") and history.simplify(context(), str(failure)):
+                tried.add("plainer request")
+            else:
+                history.plain = plain_before  # It did not help, so images and thinking were not the cause.
+                return assistant_message(self.asker.target().maker, [], "error", str(failure))
+
+    def _note_repeats(self, call: Block, result: Message) -> Message:
+        self._recent_calls.append(seen := hash((call["name"], to_json(call["arguments"]), to_json(result["content"]))))
+        if (times := self._recent_calls.count(seen)) >= 3:
+            note = "\n[You keep repeating this call and getting the same result. Try another way, or ask the user.]"
+            result["content"][0]["text"] += note
+            result["details"] = result.get("details", {}) | {"repeated": times}
+        return result
+
+    def _next_queued(self, kind: InputKind) -> Queued | None:
+        return next((queued for queued in self._lane.state["queues"] if queued["kind"] == kind), None)
+
+    def _deliver(self, queued: Queued) -> None:
+        """One record moves input from the queue to the transcript, so a crash can neither lose nor double it."""
+        self._lane.commit(self._lane.next_message(queued["message"], queued["entryId"]), durable=False)
+        self._lane.emit({"type": "queue_update", "queues": self._lane.state["queues"]})
+
+    def _record(self, message: Message) -> None:
+        """No fsync of its own: the next intent's, or the run's end's, covers it."""
+        self._lane.commit({**self._lane.next_message(message), "runId": self._operation["id"]}, durable=False)
+
+    # Compaction
+
+    async def _compact_if_full(self) -> bool:
+        target, transcript = self.asker.target(), self._lane.state["transcript"]
+        if self._summary_failed or transcript[-1]["type"] == "compaction":
+            return False
+        return context_tokens(transcript) > target.window - target.reserve and await self._compact_in_run("threshold")
+
+    async def _compact_in_run(self, reason: str) -> bool:
+        """Says whether it worked. A failure is reported, and the run goes on as it was."""
+        window = self.asker.target().window
+        if reason == "overflow":  # Whatever was declared, the real window is smaller than what was just sent.
+            window = min(window, estimate_tokens(self._lane.context()))
+        if not self.can_compact(window):
+            return False
+        self._emit({"type": "compaction_start", "reason": reason, "startedAt": now_ms()})
+        try:
+            await self._compact(window, reason)
+            self._emit(self._end_event("compaction", "completed"))
+            return True
+        except ModelError as error:
+            self._summary_failed = True
+            self._emit(self._end_event("compaction", "failed", str(error)))
+            return False
+
+    def can_compact(self, window: int) -> bool:
+        old, tail = cut(messages := self._lane.context(), window)
+        summaries = sum(entry["type"] == "compaction" for entry in self._lane.state["transcript"][:1])
+        return len(old) > summaries or estimate_tokens(old + tail) < estimate_tokens(messages) - 100
+
+    async def _compact(self, window: int, reason: str) -> None:
+        room = 3 * window  # In characters, so a quarter of the window is left for the summary.
+        while True:
+            old, tail = cut(self._lane.context(), min(window, room) if reason == "overflow" else window)
+            session = clip("\n\n".join(map(as_prose, old)), room)
+            try:
+                summary = await self._summarise(session, words=max(150, min(1500, window // 20)))
+                break
+            except ModelError as error:
+                room = min(room, len(session)) // 2
+                if error.kind != "overflow" or room < SMALLEST_SUMMARY_REQUEST:
+                    raise
+        entry: Entry = {"type": "compaction", "summary": summary, "retainedTail": list(map(without_thinking, tail))}
+        entry["tokensBefore"] = context_tokens(self._lane.state["transcript"])
+        self._lane.commit(self._lane.next_entry(entry))
+
+    async def _summarise(self, session: str, words: int) -> str:
+        prompt = text_message("user", SUMMARY_PROMPT.format(session=session, words=words))
+        reply = await self.asker.ask(lambda target: History().request(target, SUMMARY_SYSTEM, [], [prompt]), False)
+        if reply["stopReason"] != "stop":
+            raise ModelError(f"The summary failed, so nothing changed. {reply.get('errorMessage', 'It was cut off.')}")
+        return text_of(reply)
+
+    # Starting and ending operations
+
+    def submit(self, kind: InputKind, text: str, entry_id: str | None) -> None:
+        """Make input durable: as the start of a run, or in the queue of the open one."""
+        lane, message = self._lane, text_message("user", well_formed(text))
+        if not text.strip():
+            raise Failure("The text is empty.")
+        if len(text) > MAX_INPUT_BYTES or len(to_json([message, lane.state["queues"]])) > MAX_INPUT_BYTES:
+            raise Failure("The text, with what is queued, is over 16 MiB. Save it to a file, and name the file.")
+        if lane.state["operation"]:
+            queued: Queued = {"entryId": entry_id or new_id(), "kind": kind, "type": "message", "message": message}
+            lane.commit({"type": "queue_update", "queues": [*lane.state["queues"], queued]})
+        else:
+            self.begin({"type": "run_start"}, lane.next_message(message, entry_id))
+
+    def begin(self, start: Event, *then: Event) -> None:
+        self._lane.commit({**start, "runId": new_id(), "startedAt": now_ms()}, *then)
+        self._launch()
+
+    def carry_on(self) -> None:
+        """With no task running: take up an operation that a crash left open, or input that waited for one to end."""
+        if self._lane.state["operation"]:
+            self._emit({"type": "run_resume"})
+            self._launch()
+        elif self._lane.state["queues"] and not run_failed(self._lane.state):
+            with suppress(Failure):  # The lane has faulted, and has said so.
+                self.begin({"type": "run_start"})
+
+    def abort(self) -> None:
+        operation = self._operation
+        if operation["status"] == "open" and self._task:
+            self._lane.commit({"type": "operation_abort", "operationId": operation["id"]}, regardless=True)
+            self._lane.emit({"type": "queue_update", "queues": []})
+            self._task.cancel()
+
+    def _launch(self) -> None:
+        self.ended, self._summary_failed = Future(), False
+        self._recent_calls.clear()
+        self._task = self._loop.task(self._operate(self._operation, self.ended))
+        self._loop.soon(self._task.step)
+
+    async def _operate(self, operation: Operation, ended: Future[Json]) -> None:
+        status, problem = "completed", ""
+        try:
+            with suppress(Cancelled):
+                if operation["kind"] == "run":
+                    await self._drive()
+                elif operation["status"] == "open" and operation["fromTipId"] == self._lane.state["tipId"]:
+                    await self._compact(self.asker.target().window, "manual")
+            if operation["status"] == "aborting":
+                status = "aborted"
+                self._wind_down(operation)
+        except Exception as error:
+            status, problem = "failed", str(error) if isinstance(error, Failure) else report_bug(error)
+        self._lane.commit(
+            {**self._end_event(operation["kind"], status, problem), "runId": operation["id"]}, regardless=True
+        )
+        ended.resolve(self._lane.state["lastResult"])
+        self.carry_on()
+
+    def _wind_down(self, operation: Operation) -> None:
+        """After an abort: keep the partial text, and give every call a result."""
+        if partial := operation.get("streamingMessage"):
+            self._emit({"type": "message_end"})
+            if content := [block for block in partial["content"] if block["type"] != "toolCall"]:
+                self._record({**partial, "content": content, "stopReason": "aborted"})
+        for call in self._lane.unanswered_calls():
+            text = INTERRUPTED if call["id"] in self._lane.begun else "Not run: the user aborted."
+            self._record(result_message(call, text, failed=True))
+
+    def _end_event(self, kind: str, status: str, problem: str = "") -> Event:
+        event: Event = {
+            "type": f"{kind}_end",
+            "status": status,
+            "tipId": self._lane.state["tipId"],
+            "endedAt": now_ms(),
+        }
+        return {**event, "error": {"message": problem}} if problem else event
+
+    def _emit(self, event: Event) -> None:
+        self._lane.emit({**event, "runId": self._operation["id"]})
+
+    @property
+    def _operation(self) -> Operation:
+        operation = self._lane.state["operation"]
+        assert operation
+        return operation
+
+
+# --- Services ---
+
+
+def command(method: Callable[P, Awaitable[list[Queued] | None]]) -> Callable[P, Coroutine[Any, Any, Outcome]]:
+    """A command answers {"ok": …}. It raises Failure to refuse, and may return input taken off the queue."""
+
+    async def answer(*args: P.args, **kwargs: P.kwargs) -> Outcome:
+        try:
+            taken = await method(*args, **kwargs)
+        except Failure as error:
+            return {"ok": False, "error": str(error)}
+        return {"ok": True} if taken is None else {"ok": True, "queued": [text_of(each["message"]) for each in taken]}
+
+    return answer
+
+
+class ModelsService:
+    """`models`: the catalog, and the logins in progress."""
+
+    def __init__(self, loop: Loop, peer: Peer, accounts: Accounts, asker: Asker) -> None:
+        self._loop, self._peer, self._accounts, self._asker = loop, peer, accounts, asker
+        self._dialogs: list[Dialog] = []
+        self._refreshes = 0
+
+    def state(self) -> ModelsState:
+        state: ModelsState = {"models": [], "accounts": [], "refreshing": self._refreshes > 0}
+        try:
+            for provider in self._accounts.providers().values():
+                account = {"id": provider.id, "name": provider.name, "configured": provider.configured}
+                account |= {"interactive": True, "local": provider.local, "stored": bool(provider.saved)}
+                account |= present(source=provider.find_key()[1])
+                kinds = ("api_key", "oauth") if provider.quirks.get("oauth") else ("api_key",)
+                state["accounts"] += [account | {"authType": kind} for kind in kinds]
+                for name, model in provider.models().items() if provider.configured else ():
+                    ref = {"provider": provider.id, "modelId": name}
+                    state["models"].append(
+                        ref | {"name": model.get("name", name), "contextWindow": provider.window(model)}
+                    )
+            self._accounts.settings.read()
+        except Failure as error:
+            state["error"] = str(error)
+        return state
+
+    def _publish(self) -> None:
+        with suppress(Failure):  # The state says what is wrong.
+            self._asker.adopt_default()
+        self._peer.emit(MODELS, {"type": "state", "state": self.state()})
+
+    @command
+    async def refresh(self) -> None:
+        providers = [provider for provider in self._accounts.providers().values() if provider.configured]
+        problems: list[Future[str]] = [Future() for _ in providers]
+        self._refreshes += 1
+        self._publish()
+        tasks = [self._loop.spawn(self._refresh(*pair)) for pair in zip(providers, problems, strict=True)]
+        try:
+            if found := " ".join([await problem for problem in problems]).strip():
+                raise Failure(found)
+        finally:
+            for task in tasks:
+                task.cancel()
+            self._refreshes -= 1
+            self._publish()
+
+    async def _refresh(self, provider: Provider, problem: Future[str]) -> None:
+        try:
+            self._store_list(provider, await fetch_models(self._loop, provider))
+            problem.resolve("")
+        except Failure as error:
+            problem.resolve(self._accounts.withhold_keys(str(error), shortest=7))
+
+    def _store_list(self, provider: Provider, models: list[Json] | None) -> None:
+        try:
+            self._accounts.lists.read()
+        except Failure:
+            os.unlink(self._accounts.lists.path)
+        self._accounts.lists.put(provider.id, models)
+
+    @command
+    async def login(self, provider_id: str, auth_type: str) -> None:
+        provider, dialog = self._accounts.provider(provider_id), Dialog(self._peer)
+        ways = {"api_key": login_with_address if provider.local else login_with_key}
+        ways |= {"oauth": login_with_browser} if provider.quirks.get("oauth") else {}
+        if auth_type not in ways:
+            raise Failure(f"{provider.name} has no {auth_type[:40]!r} login; it has {' and '.join(ways)}.")
+        self._dialogs.append(dialog)
+        try:
+            saved = await ways[auth_type](self._loop, provider, dialog)
+        finally:
+            self._dialogs.remove(dialog)
+        if provider.local:  # It has no default model, and its list is the proof that the address is right.
+            if not (models := await fetch_models(self._loop, Provider(provider.id, provider.declared, saved, []))):
+                raise Failure(f"{provider.name} is running, but has no model. Load one, then log in again.")
+            self._store_list(provider, models)
+        self._accounts.auth.put(provider.id, saved)
+        self._publish()
+
+    @command
+    async def logout(self, provider_id: str) -> None:
+        provider = self._accounts.provider(provider_id)
+        if provider.saved:
+            self._accounts.auth.put(provider.id, None)
+        self._publish()
+
+    async def authReply(self, request_id: str, answer: str | None) -> None:
+        for dialog in self._dialogs:
+            if (dialog.request_id, dialog.caller) == (request_id, self._peer.caller):
+                return dialog.answer.resolve(answer)
+
+
+class Subscription:
+    def __init__(self, presentation_id: str) -> None:
+        self.presentation_id = presentation_id
+        self.held: bytearray | None = bytearray()  # The frames since the snapshot, until `start`.
+
+
+class LaneService:
+    """`lane`: owns the subscriptions, and checks commands before the agent gets them."""
+
+    def __init__(
+        self, loop: Loop, peer: Peer, lane: Lane, accounts: Accounts, agent: Agent, models: ModelsService
+    ) -> None:
+        self._loop, self._peer, self._lane, self._accounts = loop, peer, lane, accounts
+        self._agent, self._models = agent, models
+        self._subscriptions: dict[str, Subscription] = {}
+        lane.publish = self._publish
+
+    def _publish(self, event: Event) -> None:
+        for name, subscription in list(self._subscriptions.items()):
+            frame = event_frame(LANE, {"subscriptionId": name, "event": event}, subscription.presentation_id)
+            if subscription.held is None:
+                self._peer.send(frame)
+            elif len(subscription.held) < MAX_FRAME_BYTES:
+                subscription.held += encode_frame(frame)
+            else:
+                del self._subscriptions[name]
+
+    def detach(self, presentation_id: str) -> None:
+        self._subscriptions = {k: v for k, v in self._subscriptions.items() if v.presentation_id != presentation_id}
+
+    async def watch(self, presentation_id: str) -> Watch:
+        """The snapshot is encoded as this returns, so it and the held events meet with no gap and no overlap."""
+        lane, name = self._lane, new_id()
+        self._subscriptions[name] = Subscription(self._peer.caller or presentation_id)
+        snapshot: Snapshot = {
+            "sessionId": lane.session_id,
+            "cwd": lane.cwd,
+            "sessionPath": lane.journal.path,
+            "lane": lane.state,
+            "models": self._models.state(),
+        }
+        return {"subscriptionId": name, "snapshot": snapshot}
+
+    async def start(self, subscription_id: str) -> None:
+        if not (subscription := self._subscriptions.get(subscription_id)):
+            raise Failure("There is no such subscription, or it fell 64 MiB behind. Watch again.")
+        self._peer.connection.write(bytes(subscription.held or b""))
+        subscription.held = None
+        if "urllib.request" not in sys.modules:  # Slow to import: do it now, while the user types.
+            self._loop.later(0, lambda: self._loop.in_thread(lambda: __import__("urllib.request")))
+
+    async def unwatch(self, subscription_id: str) -> None:
+        self._subscriptions.pop(subscription_id, None)
+
+    def _is_new(self, entry_id: str | None) -> bool:
+        if entry_id is not None and not 0 < len(entry_id) <= 200:
+            raise Failure("An entry id has 1 to 200 characters.")
+        return entry_id not in self._lane.input_ids and entry_id not in self._lane.entries
+
+    def _require_idle(self) -> None:
+        if operation := self._lane.state["operation"]:
+            raise Failure(f"The session is busy with a {operation['kind']}. Wait for it, or abort it.")
+
+    async def _require_completion(self) -> None:
+        state = self._lane.state
+        result = await self._agent.ended if state["operation"] else state.get("lastResult", {"status": "completed"})
+        if result["status"] != "completed":
+            raise Failure(result.get("error", {}).get("message") or f"The {result['kind']} was aborted.")
+
+    @command
+    async def prompt(self, text: str, entry_id: str | None = None) -> None:
+        if self._is_new(entry_id):
+            self._require_idle()
+            self._agent.submit("followUp", text, entry_id)
+        await self._require_completion()
+
+    @command
+    async def steer(self, text: str, entry_id: str | None = None) -> None:
+        if self._is_new(entry_id):
+            self._agent.submit("steer", text, entry_id)
+
+    @command
+    async def followUp(self, text: str, entry_id: str | None = None) -> None:
+        if self._is_new(entry_id):
+            self._agent.submit("followUp", text, entry_id)
+
+    @command
+    async def abort(self) -> list[Queued]:
+        operation = self._lane.state["operation"]
+        if not operation or operation["status"] == "aborting":
+            taken = self._take_queued(None)
+        else:
+            taken = self._lane.state["queues"]  # The abort's own record empties the queue.
+        if operation:
+            ended = self._agent.ended
+            self._agent.abort()
+            await ended
+        return taken
+
+    @command
+    async def dequeue(self, entry_id: str | None = None) -> list[Queued]:
+        return self._take_queued(entry_id)
+
+    def _take_queued(self, entry_id: str | None) -> list[Queued]:
+        queues = self._lane.state["queues"]
+        if taken := [queued for queued in queues if entry_id in (None, queued["entryId"])]:
+            left = [queued for queued in queues if queued not in taken]
+            self._lane.commit({"type": "queue_update", "queues": left}, regardless=True)
+        return taken
+
+    @command
+    async def compact(self) -> None:
+        self._require_idle()
+        if not self._agent.can_compact(self._agent.asker.target().window):
+            raise Failure("Nothing to compact: the whole conversation is recent enough to stay as it is.")
+        self._agent.begin({"type": "compaction_start", "reason": "manual"})
+        await self._require_completion()
+
+    @command
+    async def navigate(self, entry_id: str | None) -> None:
+        self._require_idle()
+        if entry_id is not None and entry_id not in self._lane.entries:
+            raise Failure(f"There is no entry {entry_id[:80]!r} in this session.")
+        self._lane.commit({"type": "navigation_end", "tipId": entry_id})
+
+    @command
+    async def setModel(self, model: ModelRef, keep_default: bool = False) -> None:
+        if not all(isinstance(name, str) and 0 < len(name) <= 500 for name in map(model.get, NO_MODEL)):
+            raise Failure("A model is {provider, modelId}, and neither may be empty.")
+        chosen: ModelRef = {"provider": self._accounts.provider(model["provider"]).id, "modelId": model["modelId"]}
+        self._lane.commit(config_update("model", chosen))
+        with suppress(Failure):  # Until a level has been chosen, it follows the model.
+            if "thinkingLevel" not in self._accounts.settings.read():
+                self._lane.commit(config_update("thinkingLevel", self._accounts.default_level(chosen)))
+        if not keep_default:
+            self._accounts.settings.put("model", chosen)
+
+    @command
+    async def setThinkingLevel(self, level: str) -> None:
+        if level not in THINKING_LEVELS:
+            raise Failure(f"The thinking levels are {', '.join(THINKING_LEVELS)}.")
+        self._lane.commit(config_update("thinkingLevel", level))
+        self._accounts.settings.put("thinkingLevel", level)
+
+
+# --- main ---
+
+
+class Worker:
+    """`worker`, the service for the server alone. It opens the session, or keeps the reason why it could not."""
+
+    def __init__(self, loop: Loop, peer: Peer, journal_path: str, cwd: str, env: dict[str, str]) -> None:
+        self._lane, self._problem = Lane(Journal(journal_path), cwd, list(TOOLS)), ""
+        accounts = Accounts()
+        self.agent = Agent(loop, self._lane, accounts, env)
+        models = ModelsService(loop, peer, accounts, self.agent.asker)
+        self._service = LaneService(loop, peer, self._lane, accounts, self.agent, models)
+        peer.provide(WORKER, self)
+        try:
+            self._lane.replay()
+        except Failure as error:
+            self._problem = str(error)
+            return
+        peer.provide(LANE, self._service)
+        peer.provide(MODELS, models)
+        with suppress(Failure):  # A broken settings file must not lock anyone out of a session.
+            self.agent.asker.adopt_default()
+        self.agent.carry_on()
+
+    async def describe(self) -> Json:
+        if self._problem:
+            raise Failure(self._problem)
+        return {"sessionId": self._lane.session_id, "cwd": self._lane.cwd, "sessionPath": self._lane.journal.path}
+
+    async def detach(self, presentation_id: str) -> None:
+        self._service.detach(presentation_id)
+
+
+def main(state_folder: str, journal_path: str, cwd: str) -> None:
+    env = dict(os.environ)  # Commands get the terminal's environment as it was.
+    os.environ["MINI_HOME"] = state_folder
+    loop = Loop()
+    connection = Connection(loop, os.dup(0), os.dup(1))
+    connection.max_backlog = sys.maxsize  # One event for fifty presentations may be a lot, but the server keeps up.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # A stray print must not become a frame.
+    peer = Peer(loop, connection, "server")
+    worker = Worker(loop, peer, journal_path, cwd, env)
+    loop.run(peer.closed)
+    worker.agent.tools.files.changing.acquire(timeout=1)
+    os._exit(0)  # Leaving is just a crash that nobody minds: the journal has all that the next worker needs.
