@@ -183,6 +183,7 @@ if TYPE_CHECKING:  # Only mypy needs the shapes; on the wire they are plain JSON
         command: list[str]  # how to start a worker, should one be needed
         env: dict[str, str]
         umask: int
+        headStart: int  # the process id of a worker that this presentation started early and gave to the server
 
     class Outcome(TypedDict):
         ok: bool
@@ -211,6 +212,10 @@ class Token(Generic[Api, Payload]):
     def __init__(self, name: str, contract: type) -> None:
         self.name = name
         self.methods = {method: declared for method, declared in vars(contract).items() if method[0] != "_"}
+
+    def event(self, payload: Payload, to: str | None = None) -> Json:
+        """A frame for one presentation, or with no `to`, for all that are attached."""
+        return {"kind": "event", "service": self.name, "payload": payload} | ({"to": to} if to else {})
 
     def check(self, method: str, args: list[Any]) -> None:
         """Hold a call from the wire to the same contract."""
@@ -260,7 +265,7 @@ class ModelsApi(Protocol):
 
 
 class WorkerApi(Protocol):
-    async def describe(self) -> Json: ...
+    async def describe(self, state_folder: str, journal_path: str, cwd: str) -> Json: ...
     async def detach(self, presentation_id: str) -> None: ...
 
 
@@ -462,14 +467,6 @@ def at_socket(action: Callable[[str], None]) -> None:
     too_long = len(os.fsencode(path)) > 100  # macOS allows 103 bytes, Linux 107.
     with chdir(state_path()) if too_long else nullcontext():
         action("mini.sock" if too_long else path)
-
-
-def worker_command() -> list[str]:
-    """This interpreter and this copy of mini. -I and -S keep out the user's modules, and save start-up time."""
-    import sys
-
-    start = "import sys; sys.path.append(sys.argv[1]); import mini_worker; mini_worker.main(*sys.argv[2:])"
-    return [sys.executable, "-I", "-S", "-Xutf8", "-c", start, os.path.dirname(os.path.realpath(__file__))]
 
 
 # --- Tasks ---
@@ -861,9 +858,6 @@ class Peer:
     def on(self, token: Token[Any, Payload], listener: Callable[[Payload], None]) -> None:
         self._listeners[token.name] = listener
 
-    def emit(self, token: Token[Any, Payload], payload: Payload, to: str | None = None) -> None:
-        self.send(event_frame(token, payload, to))
-
     async def call(self, method: str, args: list[Any], sender: str | None = None, timeout: float | None = None) -> Any:
         if self.connection.closed:
             raise Disconnected(f"The {self.name} is not connected.")
@@ -949,10 +943,6 @@ class Peer:
         self.closed.resolve(reason)
         for reply in list(self._waiting.values()):
             reply.fail(Disconnected(f"The {self.name} {reason}."))
-
-
-def event_frame(token: Token[Any, Payload], payload: Payload, to: str | None) -> Json:
-    return {"kind": "event", "service": token.name, "payload": payload} | ({"to": to} if to else {})
 
 
 class _Remote:
@@ -1057,7 +1047,8 @@ class Client:
         await self.insist(lambda: (self.lane.steer if kind == "steer" else self.lane.followUp)(text, entry_id))
 
     def switch_to_new_session(self) -> None:
-        self.session_id, self._options, self._model = None, {}, None
+        self.session_id, self._model = None, None
+        self._options |= {"join": False, "latest": False}
         if self._peer:
             self._peer.close()
 
@@ -1085,8 +1076,7 @@ class Client:
 
     async def _attach(self) -> None:
         os.umask(umask := os.umask(0o077))
-        start: AttachOptions = {"command": worker_command(), "env": dict(os.environ), "umask": umask}
-        options: AttachOptions = {"protocol": PROTOCOL, **start, **self._options}
+        options: AttachOptions = {"protocol": PROTOCOL, "env": dict(os.environ), "umask": umask, **self._options}
         self._presentation_id = new_id()
         self.session_id = await self.sessions.attach(self.session_id, self._cwd, self._presentation_id, options)
         if self._model:
@@ -1119,3 +1109,77 @@ class Client:
         if event["type"] == "state" and self.state:
             self.snapshot["models"] = event["state"]
         self.on_models(event)
+
+
+class Errand:
+    """One prompt, followed to its answer, as `-p` does. It goes by the replica, so a reconnection changes nothing."""
+
+    def __init__(self, client: Client, on_event: Callable[[Event], None]) -> None:
+        self._client, self._pass_on = client, on_event
+        self._id, self._text = new_id(), ""
+        self._entry: Entry | None = None  # The prompt, once it is in the transcript.
+        self._answer: Message | None = None
+        self._changed: Future[None] = Future()
+        self._last_event = ""
+        client.on_snapshot, client.on_event = self._on_snapshot, self._on_event
+
+    async def ask(self, text: str) -> Message:
+        self._text = text
+        await self._client.send("followUp", text, self._id)  # On an idle lane, this starts a run.
+        while not self._is_over():
+            self._changed = Future()
+            await self._changed
+        await self._withdraw()
+        result = self._client.snapshot["lane"].get("lastResult", {})
+        if self._last_event != "run_end" and not self._client.snapshot["lane"]["operation"]:  # Missed in an outage.
+            end: Event = {"type": "run_end", "lane": "main", "runId": result["operationId"], "status": result["status"]}
+            self._pass_on({**end, "error": result["error"]} if "error" in result else end)
+        if self._answer and self._answer["stopReason"] in ("stop", "length"):
+            return self._answer
+        cause = (self._answer or {}).get("errorMessage") or result.get("error", {}).get("message")
+        raise Failure(cause or "The run was aborted before it answered.")
+
+    async def call_off(self) -> None:
+        """Leave nothing to resume later, and stop no one else's run."""
+        if not self._client.state:  # Nothing was sent.
+            return
+        await self._client.send("followUp", self._text, self._id)  # Settles whether it arrived.
+        await self._withdraw()
+        operation = self._client.snapshot["lane"]["operation"]
+        if operation and self._entry and operation["fromTipId"] == self._entry["parentId"]:
+            await self._client.insist(lambda: self._client.lane.abort())
+
+    def _is_queued(self) -> bool:
+        return any(queued["entryId"] == self._id for queued in self._client.snapshot["lane"]["queues"])
+
+    async def _withdraw(self) -> None:
+        if self._is_queued():
+            await self._client.insist(lambda: self._client.lane.dequeue(self._id))
+
+    def _is_over(self) -> bool:
+        lane = self._client.snapshot["lane"]
+        if lane["operation"]:
+            return not self._entry and not self._is_queued()  # Someone took it off the queue.
+        return not self._is_queued() or run_failed(lane)
+
+    def _on_snapshot(self) -> None:
+        transcript = self._client.snapshot["lane"]["transcript"]
+        if any(entry["id"] == self._id for entry in transcript):
+            self._entry = None  # Find it again, so that nothing before it is taken for the answer.
+        for entry in transcript:
+            self._see(entry)
+        self._changed.resolve(None)
+
+    def _on_event(self, event: Event) -> None:
+        self._pass_on(event)
+        self._last_event = event["type"]
+        if "entry" in event:
+            self._see(event["entry"])
+        self._changed.resolve(None)
+
+    def _see(self, entry: Entry) -> None:
+        message = entry.get("message", {})
+        if entry["id"] == self._id:
+            self._entry = entry
+        elif self._entry and not self._answer and message.get("role") == "assistant" and not calls_of(message):
+            self._answer = message

@@ -35,7 +35,6 @@ from mini_proto import (
     open_private,
     report_bug,
     state_path,
-    worker_command,
 )
 
 if TYPE_CHECKING:
@@ -112,27 +111,57 @@ def real_directory(cwd: str) -> str:
 GRACE_S = 1  # Between closing a worker's pipe and killing it.
 
 
+if TYPE_CHECKING:
+    Process = tuple[int, int, int]  # A worker's id, and the pipes from it and to it.
+
+
+def spawn_worker(options: AttachOptions) -> Process:
+    """With the interpreter, environment and umask of the presentation that asked for it."""
+    (reader, its_stdout), (its_stdin, writer) = os.pipe(), os.pipe()
+    stdio, own_umask = (its_stdin, its_stdout, open_log()), os.umask(0o077)
+    try:
+        os.umask(options.get("umask", own_umask))
+        actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
+        command, env = options["command"], options.get("env", os.environ)
+        return os.posix_spawnp(command[0], command, env, file_actions=actions, setsid=True), reader, writer
+    except (OSError, ValueError, TypeError, LookupError, OverflowError) as error:
+        os.close(reader)
+        os.close(writer)
+        raise Failure(f"Cannot start a worker: {error}.") from None
+    finally:
+        os.umask(own_umask)
+        for fd in stdio:
+            os.close(fd)
+
+
+def reap(pid: int) -> bool:
+    """Says whether the process is gone. One that had a head start is not a child, so it can only be probed."""
+    try:
+        return os.waitpid(pid, os.WNOHANG) != (0, 0)
+    except ChildProcessError:
+        with suppress(OSError):
+            os.kill(pid, 0)
+            return False
+    return True
+
+
+def read_log() -> bytes:
+    with suppress(OSError), open(state_path("server.log"), "rb") as log:
+        return log.read()
+    return b""
+
+
 class Worker:
     """One session's process, and the presentations attached to it."""
 
-    def __init__(self, loop: Loop, session: SessionInfo, options: AttachOptions) -> None:
+    def __init__(self, loop: Loop, session: SessionInfo, process: Process) -> None:
         self.session = session
         self.presentations: dict[str, Presentation] = {}
         self._loop = loop
-        self._log = open_log()
-        self._log_start = os.fstat(self._log).st_size
-        (reader, its_stdout), (its_stdin, writer) = os.pipe(), os.pipe()
+        self._pid, reader, writer = process
+        self._log_start = len(read_log())
         self.peer = Peer(loop, Connection(loop, reader, writer), "worker")
         self.peer.relay = self._relay
-        try:
-            self._pid = spawn_worker(session, options, (its_stdin, its_stdout, self._log))
-        except (OSError, ValueError, TypeError, LookupError) as error:
-            self.peer.close()
-            os.close(self._log)
-            raise Failure(f"Cannot start a worker: {error}.") from None
-        finally:
-            os.close(its_stdin)
-            os.close(its_stdout)
 
     def _relay(self, event: Json, line: bytes) -> None:
         """An addressed event crosses once, to its presentation; any other goes to all. The bytes pass unchanged."""
@@ -147,36 +176,23 @@ class Worker:
         forget()
         died = bool(self.presentations)  # Otherwise it was dismissed, and may finish a write.
         for presentation in self.presentations.values():
-            presentation.peer.emit(SESSIONS, {"type": "worker_lost", "reason": reason + self._last_words()})
+            presentation.peer.send(SESSIONS.event({"type": "worker_lost", "reason": reason + self._last_words()}))
             self._loop.soon(presentation.peer.close)  # After their pending calls have been failed.
-        os.close(self._log)
-        force = self._loop.later(0 if died else GRACE_S, lambda: os.kill(self._pid, signal.SIGKILL))
-        while os.waitpid(self._pid, os.WNOHANG) == (0, 0):
+        if died or not await self._exits_within(GRACE_S):
+            with suppress(OSError):
+                os.kill(self._pid, signal.SIGKILL)
+            await self._exits_within(GRACE_S)
+
+    async def _exits_within(self, seconds: int) -> bool:
+        for _ in range(50 * seconds):
+            if reap(self._pid):
+                return True
             await self._loop.sleep(0.02)
-        force.cancel()
+        return False
 
     def _last_words(self) -> str:
-        start = max(self._log_start, os.fstat(self._log).st_size - 300)
-        lines = os.pread(self._log, 300, start).decode(errors="replace").strip().splitlines()
-        return f" ({lines[-1]})" if lines else ""
-
-
-def spawn_worker(session: SessionInfo, options: AttachOptions, stdio: tuple[int, int, int]) -> int:
-    """With the interpreter, environment and umask of the presentation that asked for it."""
-    command = [*(options.get("command") or worker_command()), state_path(), session["path"], session["cwd"]]
-    own_umask = os.umask(0o077)
-    try:
-        os.umask(options.get("umask", own_umask))
-        return os.posix_spawnp(  # Importing subprocess would add a tenth to every launch.
-            command[0],
-            command,
-            options.get("env", os.environ),
-            file_actions=[(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)],
-            setsid=True,
-            setsigdef=(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
-        )
-    finally:
-        os.umask(own_umask)
+        lines = read_log()[self._log_start :].strip().splitlines()
+        return f" ({lines[-1][:300].decode(errors='replace')})" if lines else ""
 
 
 # --- Routing ---
@@ -237,7 +253,8 @@ class Presentation(Catalog):
         self.id, self.worker, self.invites_others = presentation_id, worker, not options.get("print")
         worker.presentations[self.id] = self
         try:
-            await worker.peer.use(WORKER).describe()  # Answered once the journal is open, or with why it is not.
+            # Answered once the journal is open, or with why it is not.
+            await worker.peer.use(WORKER).describe(state_path(), worker.session["path"], worker.session["cwd"])
         except BaseException:
             if self.worker is worker:
                 self.leave()
@@ -265,9 +282,10 @@ class Presentation(Catalog):
 class Server:
     """Owns the listening socket and the table of workers."""
 
-    def __init__(self, loop: Loop, listener: socket.socket) -> None:
+    def __init__(self, loop: Loop, listener: socket.socket, worker_command: list[str], spare: Process | None) -> None:
         self.retired: Future[None] = Future()
         self._loop, self._listener = loop, listener
+        self._worker_command, self._spare = worker_command, spare
         self._workers: dict[str, Worker] = {}
         self._connections = 0
         self._retirement = self._schedule_retirement()
@@ -303,12 +321,18 @@ class Server:
         try:
             session = self._choose(cwd, options) if session_id is None else self._find(session_id, cwd, options)
             if session["id"] not in self._workers:
-                worker = self._workers[session["id"]] = Worker(self._loop, session, options)
+                worker = self._workers[session["id"]] = Worker(self._loop, session, self._process_for(options))
                 worker.peer.provide(SESSIONS, Catalog())
                 self._loop.spawn(worker.supervise(forget=lambda: self._workers.pop(session["id"])))
         except OSError as error:
             raise Failure(f"Cannot open the session: {error}.") from None
         return self._workers[session["id"]]
+
+    def _process_for(self, options: AttachOptions) -> Process:
+        if (spare := self._spare) and options.get("headStart") == spare[0]:
+            self._spare = None
+            return spare
+        return spawn_worker({"command": self._worker_command, **options})
 
     def _choose(self, cwd: str, options: AttachOptions) -> SessionInfo:
         if options.get("latest") and (latest := next(stored_sessions(cwd), None)):
@@ -367,14 +391,16 @@ def elect() -> tuple[int, socket.socket] | None:
     return lock, listener
 
 
-def serve(listener: socket.socket) -> None:
+def serve(listener: socket.socket, worker_command: list[str], spare: Process | None = None) -> None:
     if "MINI_HOME" in os.environ:
         os.environ["MINI_HOME"] = state_path()  # It may be relative to the directory that is about to be left.
     os.chdir("/")
     path = state_path("mini.sock")
     ours = os.stat(path)
     loop = Loop()
-    server = Server(loop, listener)
+    listener.listen(socket.SOMAXCONN)  # Again, so that a client asking who listens is told of this process.
+    server = Server(loop, listener, worker_command, spare)
+    gc.enable()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         loop.on_signal(number, lambda: server.retired.resolve(None))
     loop.run(server.retired)
@@ -383,38 +409,39 @@ def serve(listener: socket.socket) -> None:
             os.unlink(path)
 
 
-def serve_in_foreground() -> None:
+def serve_in_foreground(worker_command: list[str]) -> int:
     if not (won := elect()):
         raise Failure(f"A server is already running at {state_path('mini.sock')}.")
-    serve(won[1])
+    serve(won[1], worker_command)
+    return 0
 
 
-def start_detached() -> None:
-    """Fork a server from this presentation, unless one is running.
+def start_detached(worker_command: list[str], spare: Process | None) -> bool:
+    """Fork a server from this presentation and give it the spare worker. Returns False if one is running already.
 
     A fork skips an interpreter's start. The socket listens before the fork, so the presentation can connect at once,
     and it is the presentation that reports a bad state folder.
     """
     if not (won := elect()):
-        return
+        return False
     lock, listener = won
     if middle := os.fork():
         os.close(lock)
         listener.close()
         os.waitpid(middle, 0)
-        return
+        return True
     try:
         os.setsid()
         if not os.fork():  # A second fork makes the server nobody's child.
-            forget_parent(keep=(lock, listener.fileno()))
-            serve(listener)
+            forget_parent(keep=(lock, listener.fileno(), *(spare[1:] if spare else ())))
+            serve(listener, worker_command, spare)
     except BaseException as error:
         report_bug(error)
     finally:
         os._exit(0)  # Never return into the presentation's stack.
 
 
-def forget_parent(keep: tuple[int, int]) -> None:
+def forget_parent(keep: tuple[int, ...]) -> None:
     """Drop the presentation's terminal, descriptors and signal handlers."""
     gc.freeze()  # Collecting one of its files would close a descriptor number that is the server's by then.
     signal.set_wakeup_fd(-1)

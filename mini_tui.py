@@ -462,7 +462,7 @@ def message_pieces(message: Message, earlier: Iterable[Message], unfolded: bool)
     if message["role"] == "assistant":
         return assistant_pieces(message, {})
     if message["role"] == "toolResult":
-        asker: Message = next((each for each in earlier if each["role"] != "toolResult"), {"content": []})
+        asker = next((each for each in earlier if each["role"] != "toolResult"), message)
         arguments = next((call["arguments"] for call in calls_of(asker) if call["id"] == message["toolCallId"]), {})
         return result_pieces(message, arguments, unfolded)
     text = text_of(message)
@@ -476,7 +476,9 @@ def entry_pieces(transcript: list[Entry], index: int, unfolded: bool) -> list[Pi
     if entry["type"] == "message":
         earlier = (transcript[at]["message"] for at in range(index - 1, -1, -1) if "message" in transcript[at])
         return message_pieces(entry["message"], earlier, unfolded)
-    heading = f"Compacted from {round_figure(entry['tokensBefore'])} tokens{'' if unfolded else ' · ctrl+o shows the summary'}"
+    heading = f"Compacted from {round_figure(entry['tokensBefore'])} tokens" + " · ctrl+o for the summary" * (
+        not unfolded
+    )
     pieces, tail = remark(heading, MAGENTA, "◆ "), entry["retainedTail"]
     pieces += Markdown(DIM).update(entry["summary"]) if unfolded else []
     for at, message in enumerate(tail):
@@ -1228,7 +1230,7 @@ class App:
         word = re.split(r"[\s\"'`(@]", editor.text[max(0, editor.cursor - 1000) : editor.cursor])[-1]
         cwd = self._client.snapshot["cwd"] if self._client.state else "."
         options = self._commands_like(editor.text) or path_completions(word, cwd)
-        editor.insert(os.path.commonprefix(options)[len(word) :])
+        editor.insert(os.path.commonprefix(options)[len(word) :])  # noqa: RUF071 (by character is what is wanted)
         if len(options) > 1:
             self.screen.hint = "  ".join(option[word.rfind("/", 1) + 1 :] for option in options[:50])
 

@@ -12,7 +12,9 @@ from __future__ import annotations
 
 import fcntl
 import functools
+import gc
 import io
+import itertools
 import json
 import os
 import re
@@ -44,10 +46,10 @@ from mini_proto import (
     decode_text,
     encode_frame,
     estimate_tokens,
-    event_frame,
     from_json,
     new_id,
     now_ms,
+    open_log,
     open_private,
     printable,
     reduce,
@@ -198,10 +200,10 @@ NESTED = ("entry", "message", "content", "retainedTail", "queues")
 
 def check_shape(value: Json) -> None:
     for name, kind in SHAPES[value.get("role") or value["type"]].items():
-        if not isinstance(field := value[name], kind):
+        if not isinstance(value[name], kind):
             raise TypeError(name)
         if name in NESTED:
-            for inner in value[name] if isinstance(field, list) else [field]:
+            for inner in value[name] if kind is list else [value[name]]:
                 check_shape(inner)
 
 
@@ -415,7 +417,7 @@ class Lane:
         for entry in reversed(self.state["transcript"]):
             if not operation or entry["id"] == operation["fromTipId"]:
                 return
-            yield entry.get("message", {"role": "user", "content": []})
+            yield entry["message"] if "message" in entry else text_message("user", "")
 
     def unanswered_calls(self) -> list[Block]:
         answered = set()
@@ -571,7 +573,7 @@ class JsonFile:
         with open(self.path, "rb") as file:
             text = decode_text(file.read(), self.path)
         try:
-            content = json.loads(text.strip() and text or "{}")
+            content = json.loads(text if text.strip() else "{}")
         except json.JSONDecodeError as error:
             position = f"line {error.lineno}, column {error.colno}"
             raise Failure(f"{self.path} is not valid JSON: {error.msg} at {position}.") from None
@@ -824,6 +826,15 @@ STREAM_INTERVAL_S = 0.05  # Deltas are merged to twenty frames a second, however
 
 
 @functools.cache
+def finish_loading() -> None:
+    """The slow imports wait until a presentation has its snapshot, and are then done while the user types."""
+    import urllib.request  # noqa: F401
+
+    gc.freeze()  # The worker starts with the collector off. What is loaded by now is never garbage.
+    gc.enable()
+
+
+@functools.cache
 def tls_context() -> ssl.SSLContext:
     """Made once and late: loading the authorities takes longer than starting Python. OpenSSL reads SSL_CERT_*."""
     import ssl
@@ -851,7 +862,7 @@ def open_url(url: str, headers: dict[str, str], body: bytes | None, connect: obj
         http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
 
         def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
-            return self.do_open(connection, request)  # type: ignore[arg-type]
+            return self.do_open(connection, request)
 
         https_open = http_open
 
@@ -909,6 +920,7 @@ class Transfer:
             except Exception as error:
                 transferred.fail(error)
 
+        finish_loading()  # Here, so that two threads never import the same modules at once.
         bursts = Throttle(self._loop, STREAM_INTERVAL_S, on_burst)
         transferred = self._loop.in_thread(lambda: self._transfer(bursts.request))
         try:
@@ -945,7 +957,8 @@ class Transfer:
         return None
 
     def _connect(self, address: tuple[str, int], *_: object) -> socket.socket:
-        connected = socket.create_connection(address, min(self._timeout, CONNECT_TIMEOUT_S))
+        host: Any = address[0].encode() if address[0].isascii() else address[0]  # A str would load the idna codec.
+        connected = socket.create_connection((host, address[1]), min(self._timeout, CONNECT_TIMEOUT_S))
         connected.settimeout(self._timeout)
         self._handle = connected.dup()  # TLS takes the original over, and closing a response can block.
         if self._abandoned:
@@ -1594,12 +1607,12 @@ class Dialog:
         self.answer: Future[str | None] = Future()
 
     def tell(self, **notice: str) -> None:
-        self._peer.emit(MODELS, {"type": "notice", "notice": notice}, self.caller)
+        self._peer.send(MODELS.event({"type": "notice", "notice": notice}, self.caller))
 
     async def ask(self, kind: str, message: str) -> str:
         self.request_id, self.answer = new_id(), Future()
         request = {"type": kind, "message": message}
-        self._peer.emit(MODELS, {"type": "prompt", "requestId": self.request_id, "request": request}, self.caller)
+        self._peer.send(MODELS.event({"type": "prompt", "requestId": self.request_id, "request": request}, self.caller))
         if (answer := await self.answer) is None:
             raise Failure("The login was cancelled.")
         return answer.strip()
@@ -1777,7 +1790,7 @@ def locate(text: str, edits: list[Json]) -> list[Splice]:
             raise Failure(f"{which} matches more than once (lines {lines}). Add nearby text to make it unique.")
         splices.append((start, start + len(old), unify_line_ends(edit["newText"])))
     splices.sort()
-    if any(before[1] > after[0] or before == after for before, after in zip(splices, splices[1:], strict=False)):
+    if any(before[1] > after[0] or before == after for before, after in itertools.pairwise(splices)):
         raise Failure("Two edits overlap. Merge them into one.")
     return splices
 
@@ -1806,7 +1819,7 @@ def line_start(text: str, at: int, lines_back: int) -> int:
 
 
 def splice_all(text: str, splices: Iterable[Splice], start: int = 0, end: int | None = None) -> str:
-    pieces = []
+    pieces: list[str] = []
     for old_start, old_end, new in splices:
         pieces += text[start:old_start], new
         start = old_end
@@ -2005,6 +2018,16 @@ def clean_output(data: bytes | bytearray) -> str:
     return printable(text)
 
 
+def spawn(
+    command: list[str], stdin: int = 0, output: int = 0, cwd: str = "/", env: Mapping[str, str] | None = None
+) -> subprocess.Popen[bytes]:
+    """In a session of its own, so with no terminal. By default it reads from a pipe, and its output is dropped."""
+    from subprocess import DEVNULL, PIPE, STDOUT, Popen
+
+    env = env or {"PATH": os.defpath}
+    return Popen(command, 0, None, stdin or PIPE, output or DEVNULL, STDOUT, cwd=cwd, env=env, start_new_session=True)
+
+
 class Output:
     """A command's output in bounded memory: its start, for the saved copy, and its end, for the model."""
 
@@ -2080,7 +2103,7 @@ class Shell:
         finally:
             if take_output() and take_output():  # One read empties the pipe; the next sees if anyone still holds it.
                 os.set_blocking(pipe, True)
-                self._spawn("exec cat", stdin=pipe)  # Background jobs can go on writing, even after this worker.
+                spawn(["cat"], stdin=pipe)  # Background jobs can go on writing, even after this worker.
             self._loop.unwatch(pipe)
             os.close(pipe)
             progress.cancel()
@@ -2091,23 +2114,17 @@ class Shell:
         return Result(text or "(no output)")
 
     def _start(self) -> tuple[subprocess.Popen[bytes], int]:
-        import subprocess
-
         if not os.path.isdir(self._cwd):
             raise Failure(f"The session's directory {self._cwd} no longer exists, so no command can run there.")
         pipe, its_end = os.pipe()
         os.set_blocking(pipe, False)
         try:
-            files: Json = {"stdin": subprocess.PIPE, "stdout": its_end, "stderr": its_end}
-            shell = subprocess.Popen(
-                ["bash", "-c", GATE], cwd=self._cwd, env=self._env, start_new_session=True, **files
-            )
+            return spawn(["bash", "-c", GATE], output=its_end, cwd=self._cwd, env=self._env), pipe
         except OSError as error:
             os.close(pipe)
             raise Failure(f"Cannot start bash: {error}.") from None
         finally:
             os.close(its_end)
-        return shell, pipe
 
     async def _wait(self, shell: subprocess.Popen[bytes], command: str, timeout: float) -> str:
         """Returns what went wrong, if anything did."""
@@ -2131,17 +2148,9 @@ class Shell:
             self._release_guard()
         return problem
 
-    def _spawn(self, script: str, stdin: int) -> subprocess.Popen[bytes]:
-        import subprocess
-
-        quiet: Json = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "env": {"PATH": os.defpath}}
-        return subprocess.Popen(["/bin/sh", "-c", script], 0, stdin=stdin, start_new_session=True, **quiet)
-
     def _tell_guard(self, group: str) -> None:
-        import subprocess
-
         if group and (not self._guard or self._guard.poll() is not None):
-            self._guard = self._spawn(GUARD, stdin=subprocess.PIPE)
+            self._guard = spawn(["/bin/sh", "-c", GUARD])
         if self._guard and self._guard.stdin:
             with suppress(BrokenPipeError):
                 self._guard.stdin.write(f"{group}\n".encode())
@@ -2273,7 +2282,7 @@ SUMMARY_PROMPT = """<session>
 </session>
 
 Summarise the session above in at most {words} words; do not continue it. Give the user's goals and constraints, what \
-is done, decisions and their reasons, the files read and changed, and what remains. Keep exact paths, names and errors."""
+is done, decisions and their reasons, the files read and changed, and what remains. Keep exact paths and errors."""
 
 
 def cut(messages: list[Message], window: int) -> tuple[list[Message], list[Message]]:
@@ -2286,7 +2295,9 @@ def cut(messages: list[Message], window: int) -> tuple[list[Message], list[Messa
         first, *results = groups[-1]
         if first["role"] == "user" or (results and estimate_tokens([first]) <= room):
             share = 4 * max(room, window // 4) // max(1, len(results))
-            tail = [first, *({**r, "content": [{"type": "text", "text": clip(text_of(r), share)}]} for r in results)]
+            tail = [first]
+            for result in results:
+                tail.append({**result, "content": [{"type": "text", "text": clip(text_of(result), share)}]})
             groups.pop()
     return [message for group in groups for message in group], tail
 
@@ -2674,7 +2685,7 @@ class ModelsService:
     def _publish(self) -> None:
         with suppress(Failure):  # The state says what is wrong.
             self._asker.adopt_default()
-        self._peer.emit(MODELS, {"type": "state", "state": self.state()})
+        self._peer.send(MODELS.event({"type": "state", "state": self.state()}))
 
     @command
     async def refresh(self) -> None:
@@ -2757,11 +2768,11 @@ class LaneService:
 
     def _publish(self, event: Event) -> None:
         for name, subscription in list(self._subscriptions.items()):
-            frame = event_frame(LANE, {"subscriptionId": name, "event": event}, subscription.presentation_id)
+            frame = encode_frame(LANE.event({"subscriptionId": name, "event": event}, subscription.presentation_id))
             if subscription.held is None:
-                self._peer.send(frame)
+                self._peer.connection.write(frame)
             elif len(subscription.held) < MAX_FRAME_BYTES:
-                subscription.held += encode_frame(frame)
+                subscription.held += frame
             else:
                 del self._subscriptions[name]
 
@@ -2786,8 +2797,7 @@ class LaneService:
             raise Failure("There is no such subscription, or it fell 64 MiB behind. Watch again.")
         self._peer.connection.write(bytes(subscription.held or b""))
         subscription.held = None
-        if "urllib.request" not in sys.modules:  # Slow to import: do it now, while the user types.
-            self._loop.later(0, lambda: self._loop.in_thread(lambda: __import__("urllib.request")))
+        self._loop.later(0.001, finish_loading)  # After the answer to this call has left.
 
     async def unwatch(self, subscription_id: str) -> None:
         self._subscriptions.pop(subscription_id, None)
@@ -2803,8 +2813,8 @@ class LaneService:
 
     async def _require_completion(self) -> None:
         state = self._lane.state
-        result = await self._agent.ended if state["operation"] else state.get("lastResult", {"status": "completed"})
-        if result["status"] != "completed":
+        result = await self._agent.ended if state["operation"] else state.get("lastResult")
+        if result and result["status"] != "completed":
             raise Failure(result.get("error", {}).get("message") or f"The {result['kind']} was aborted.")
 
     @command
@@ -2887,45 +2897,49 @@ class LaneService:
 
 
 class Worker:
-    """`worker`, the service for the server alone. It opens the session, or keeps the reason why it could not."""
+    """`worker`, the service for the server alone. The first `describe` says which session this process is for."""
 
-    def __init__(self, loop: Loop, peer: Peer, journal_path: str, cwd: str, env: dict[str, str]) -> None:
-        self._lane, self._problem = Lane(Journal(journal_path), cwd, list(TOOLS)), ""
+    def __init__(self, loop: Loop, peer: Peer) -> None:
+        self.agent: Agent | None = None
+        self._loop, self._peer = loop, peer
+        self._env = dict(os.environ)  # Commands get the terminal's environment as it was.
+
+    async def describe(self, state_folder: str, journal_path: str, cwd: str) -> Json:
+        if not self.agent:
+            os.environ["MINI_HOME"] = state_folder
+            with suppress(OSError):
+                os.dup2(open_log(), 2)
+            self._open(Lane(Journal(journal_path), cwd, list(TOOLS)))
+        return {"sessionPath": journal_path, "cwd": cwd}
+
+    def _open(self, lane: Lane) -> None:
+        lane.replay()
         accounts = Accounts()
-        self.agent = Agent(loop, self._lane, accounts, env)
-        models = ModelsService(loop, peer, accounts, self.agent.asker)
-        self._service = LaneService(loop, peer, self._lane, accounts, self.agent, models)
-        peer.provide(WORKER, self)
-        try:
-            self._lane.replay()
-        except Failure as error:
-            self._problem = str(error)
-            return
-        peer.provide(LANE, self._service)
-        peer.provide(MODELS, models)
+        agent = self.agent = Agent(self._loop, lane, accounts, self._env)
+        models = ModelsService(self._loop, self._peer, accounts, agent.asker)
+        self._lane_service = LaneService(self._loop, self._peer, lane, accounts, agent, models)
+        self._peer.provide(LANE, self._lane_service)
+        self._peer.provide(MODELS, models)
         with suppress(Failure):  # A broken settings file must not lock anyone out of a session.
-            self.agent.asker.adopt_default()
-        self.agent.carry_on()
-
-    async def describe(self) -> Json:
-        if self._problem:
-            raise Failure(self._problem)
-        return {"sessionId": self._lane.session_id, "cwd": self._lane.cwd, "sessionPath": self._lane.journal.path}
+            agent.asker.adopt_default()
+        agent.carry_on()
 
     async def detach(self, presentation_id: str) -> None:
-        self._service.detach(presentation_id)
+        if self.agent:
+            self._lane_service.detach(presentation_id)
 
 
-def main(state_folder: str, journal_path: str, cwd: str) -> None:
-    env = dict(os.environ)  # Commands get the terminal's environment as it was.
-    os.environ["MINI_HOME"] = state_folder
+def main() -> None:
+    os.chdir("/")
+    os.closerange(3, 1024)  # With a head start, it has whatever the terminal's shell left open.
     loop = Loop()
     connection = Connection(loop, os.dup(0), os.dup(1))
     connection.max_backlog = sys.maxsize  # One event for fifty presentations may be a lot, but the server keeps up.
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # A stray print must not become a frame.
+    for fd in (0, 1):  # A stray print must not become a frame.
+        os.dup2(os.open(os.devnull, os.O_RDWR), fd)
     peer = Peer(loop, connection, "server")
-    worker = Worker(loop, peer, journal_path, cwd, env)
+    peer.provide(WORKER, worker := Worker(loop, peer))
     loop.run(peer.closed)
-    worker.agent.tools.files.changing.acquire(timeout=1)
+    if worker.agent:
+        worker.agent.tools.files.changing.acquire(timeout=1)
     os._exit(0)  # Leaving is just a crash that nobody minds: the journal has all that the next worker needs.
