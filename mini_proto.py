@@ -715,8 +715,8 @@ class Lines:
     def feed(self, data: bytes) -> list[bytes]:
         *lines, rest = data.split(b"\n")
         if lines and self.unfinished:
-            lines[0] = b"".join((self.unfinished, lines[0]))
-            self.unfinished.clear()
+            self.unfinished += lines[0]
+            lines[0], self.unfinished = cast("bytes", self.unfinished), bytearray()  # Handed over, not copied.
         self.unfinished += rest
         return lines
 
@@ -759,7 +759,7 @@ class Connection:
                 self.on_line(line)
 
     def write(self, line: bytes) -> None:
-        if self.closed:
+        if self.closed or not line:
             return
         if len(self._outgoing) > self.max_backlog:  # Closing calls back, so not from inside the writer's stack.
             return self._loop.soon(lambda: self.close("fell 64 MiB behind"))
@@ -818,11 +818,23 @@ def parse_frame(line: bytes) -> Json | None:
         return None
 
 
+def parse_result(line: bytes) -> Json | None:
+    """A result frame that is only passing through. The result, which may be megabytes, stays a view of its JSON."""
+    head = line[:64].partition(b',"result":')[0]
+    if head.startswith(b'{"kind":"result"') and (frame := parse_frame(head + b"}")):
+        return frame | {"result": memoryview(line)[len(head) + len(b',"result":') : -1]}
+    return None
+
+
 def encode_frame(frame: Json) -> bytes:
-    line = to_json(frame)  # All ASCII, so any text survives, even a file name that is not Unicode.
+    """All ASCII, so that any text survives, even a file name that is not Unicode."""
+    if isinstance(result := frame.get("result"), memoryview):
+        line = b'{"kind":"result","id":%b,"result":%b}\n' % (to_json(frame["id"]).encode(), result)
+    else:
+        line = (to_json(frame) + "\n").encode()
     if len(line) > MAX_FRAME_BYTES:
         raise Failure(f"That is too large to send: {len(line) >> 20} MiB, and a frame holds 64 MiB.")
-    return (line + "\n").encode()
+    return line
 
 
 class Peer:
@@ -836,7 +848,7 @@ class Peer:
         self.excused = False  # From the rule that silence means death, until its next frame.
         self.closed: Future[str] = Future()
         self.forward: Callable[[str, list[Any]], Awaitable[Any]] | None = None  # Takes calls not provided here.
-        self.relay: Callable[[Json, bytes], None] | None = None  # Takes every event, with its line.
+        self.relay: Callable[[Json, bytes], None] | None = None  # For a router: takes every event, with its line.
         self.trace: Callable[[str, Json], None] | None = None
         self.connection = connection
         self._loop = loop
@@ -882,7 +894,7 @@ class Peer:
         self.connection.close(reason)
 
     def _receive(self, line: bytes) -> None:
-        frame = parse_frame(line)
+        frame = (self.relay and parse_result(line)) or parse_frame(line)
         if frame is None or (frame["kind"] == "call" and frame["id"] in self._answering):
             return self.close("sent a malformed frame")
         self.excused = False

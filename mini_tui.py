@@ -999,6 +999,7 @@ class Terminal:
         curses.noecho()
         curses.nonl()
         curses.typeahead(-1)  # mini reads the input, so curses must not wait for it to be drained.
+        curses.endwin()  # Until it has been left and resumed once, ncurses makes a write for every cursor movement.
         self._coloured = curses.has_colors() and not os.environ.get("NO_COLOR")
         if self._coloured:
             curses.start_color()
@@ -1010,8 +1011,7 @@ class Terminal:
                 self._coloured = False
         self._attributes: dict[int, int] = {}
         self._shown: list[Row] = []
-        self._set_modes(on=True)
-        self.resize()
+        self.retake()
 
     @staticmethod
     def _start_curses() -> curses.window:
