@@ -829,7 +829,7 @@ def parse_result(line: bytes) -> Json | None:
 def encode_frame(frame: Json) -> bytes:
     """All ASCII, so that any text survives, even a file name that is not Unicode."""
     if isinstance(result := frame.get("result"), memoryview):
-        line = b'{"kind":"result","id":%b,"result":%b}\n' % (to_json(frame["id"]).encode(), result)
+        line = b'{"kind":"result","id":%b,"result":%b}\n' % (to_json(frame["id"]).encode(), cast("bytes", result))
     else:
         line = (to_json(frame) + "\n").encode()
     if len(line) > MAX_FRAME_BYTES:

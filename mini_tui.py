@@ -600,6 +600,8 @@ def key_of(token: str) -> Key:
     if len(token) == 2 or token[1] == "\x1b":
         inner = key_of(token[1:])
         return Key(f"alt+{inner.text or inner.name}")
+    if token.startswith("\x1b[["):  # A function key on the Linux console.
+        return Key("")
     if token.startswith("\x1b[M") and len(token) == 6:  # A mouse report in the old encoding.
         return Key(WHEEL.get(ord(token[3]) - 32, ""))
     numbers = [

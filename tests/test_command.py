@@ -1,0 +1,169 @@
+"""Flags, print mode, and running from a copy."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+from harness import KEY, PROJECT, eventually
+from scripted import Say, error, use
+
+
+def test_only_the_final_answer_is_printed(box):
+    box.script(Say("let me see", calls=[("bash", {"command": "echo x"})]), Say("the answer"))
+    assert box.mini("-p", "ask", stdin="\ufeffpiped é") == (0, "the answer\n", "")
+    assert box.model.requests[0].body["messages"][-1]["content"] == "ask\n\npiped é"
+
+
+def test_continue_session_and_list(box):
+    for prompt in ("first", "second"):
+        box.mini("-p", prompt)
+    newest, oldest = (line.split() for line in box.mini("--list")[1].splitlines())
+    assert (newest[-1], oldest[-1]) == ("second", "first")
+    box.mini("--session", oldest[0][:8], "-p", "third", cwd=box.root)
+    box.mini("-c", "-p", "fourth")
+    asked = [m["content"] for m in box.model.requests[-1].body["messages"] if m["role"] == "user"]
+    assert asked == ["first", "third", "fourth"]
+
+
+def test_json_is_the_lanes_events(box):
+    events = [json.loads(line) for line in box.mini("-p", "hi", "--json")[1].splitlines()]
+    assert (events[0]["type"], events[-1]["type"], events[-1]["status"]) == ("run_start", "run_end", "completed")
+
+
+def test_model_flag_leaves_the_default_alone(box):
+    box.mini("--model", "scripted/org/unlisted", "-p", "hi")
+    box.mini("-p", "hi")
+    assert [request.body["model"] for request in box.model.requests] == ["org/unlisted", "actor"]
+
+
+def test_a_trace_has_the_frames_and_not_the_environment(box):
+    box.mini("-p", "hi", "--trace", box.root / "trace", SECRET="hunter2")
+    trace = (box.root / "trace").read_text()
+    assert "lane.followUp" in trace and "run_end" in trace and "hunter2" not in trace and KEY not in trace
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "complaint"),
+    [
+        (["--frobnicate"], 2, "frobnicate"),
+        (["--json"], 2, "needs -p"),
+        (["-c", "--new"], 2, "cannot be used with"),
+        (["--model", "bare", "-p", "x"], 2, "PROVIDER/ID"),
+        ([], 1, "no terminal"),
+        (["-p", " "], 1, "empty"),
+        (["--session", "../../etc", "-p", "x"], 1, "not a session id"),
+        (["--model", "nobody/x", "-p", "x"], 1, "Unknown provider"),
+        (["--model", "groq/x", "-p", "x"], 1, "set GROQ_API_KEY"),
+        (["--trace", "/no/such/folder", "-p", "x"], 1, "/no/such/folder"),
+    ],
+)
+def test_a_mistake_gets_one_line(box, flags, status, complaint):
+    code, out, err = box.mini(*flags)
+    assert (code, out, err.count("\n")) == (status, "", 1) and complaint in err
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ('{"providers": {\n  "a": {,}}}', "line 2, column 9"),
+        ('{"providers": {"a": {"models": [{"id": "m", "contextWindow": "8k"}]}}}', "a.models[0].contextWindow"),
+        ('{"providers": {"a": {"api": "smoke", "models": [{"id": "m"}]}}}', "'smoke' is not one of"),
+        ('{"providers": {"a": {"models": [{"id": "m"}]}}}', "needs a baseUrl"),
+    ],
+)
+def test_a_broken_models_file_is_named_and_left_alone(box, content, complaint):
+    (box.state / "models.json").write_text(content)
+    code, _, err = box.mini("-p", "precious words")
+    assert code == 1 and "models.json" in err and complaint in err
+    assert (box.state / "models.json").read_text() == content and "precious words" in box.mini("--list")[1]
+
+
+def test_a_refused_connection_is_one_line(box):
+    box.model.close()
+    code, _, err = box.mini("-p", "hi")
+    assert code == 1 and err.count("\n") == 1 and "connection refused" in err
+
+
+def test_a_state_folder_that_cannot_be_made(box):
+    code, _, err = box.mini("-p", "hi", MINI_HOME="/dev/null/state")
+    assert code == 1 and "Cannot use the state folder /dev/null/state" in err
+
+
+@pytest.mark.parametrize(
+    ("reply", "out", "complaint"),
+    [(Say("half", ending="length"), "half\n", "cut short"), (Say(), "", "empty"), (error(400, "nope"), "", "nope")],
+)
+def test_an_incomplete_answer_exits_1(box, reply, out, complaint):
+    box.script(reply)
+    code, printed, err = box.mini("-p", "hi")
+    assert (code, printed) == (1, out) and complaint in err
+
+
+def test_a_long_wait_for_stdin_is_mentioned(box):
+    process = box.start("-p", "hi", stdin=subprocess.PIPE)
+    assert "stdin" in process.stderr.readline()
+    assert process.communicate("")[0] == "done\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_aborts_the_run_so_that_nothing_resumes(box, number):
+    box.script(Say("part", ending="hang"))
+    process = box.start("-p", "hi")
+    box.requests(1)
+    process.send_signal(number)
+    assert process.wait(20) == 128 + number
+    assert box.attach(latest=True).idle() == "aborted" and len(box.model.requests) == 1
+
+
+def test_on_a_busy_session_it_queues_and_aborts_no_one(box):
+    owner = box.attach()
+    box.script(lambda request: box.model.released.wait(30) and Say("theirs"), Say("mine"))
+    owner.start("lane.prompt", "long job")
+    box.requests(1)
+    impatient, patient = (box.start("-c", "-p", text) for text in ("withdrawn", "kept"))
+    eventually(lambda: len(owner.lane()["queues"]) == 2)
+    impatient.send_signal(signal.SIGINT)
+    assert impatient.wait(20) == 130
+    box.model.released.set()
+    assert patient.communicate()[0] == "mine\n"
+    assert owner.idle() == "completed" and owner.texts("user") == ["long job", "kept"]
+
+
+def test_many_cold_starts_elect_one_server(box):
+    started = [box.start("-p", f"job {n}") for n in range(6)]
+    assert [process.communicate()[0] for process in started] == ["done\n"] * 6
+    assert "already running" in box.mini("--serve")[2]
+
+
+def test_a_state_folder_too_deep_for_a_socket(box):
+    box.state = box.state.rename(box.root / ("deep" * 40))
+    assert box.mini("-p", "hi", MINI_HOME=str(box.state))[1] == "done\n"
+
+
+def test_five_files_run_through_a_symlink_from_inside_a_hostile_project(box):
+    for path in PROJECT.glob("mini*.py"):
+        shutil.copy(path, box.cwd)
+    for name in ("json", "socket", "getopt", "subprocess"):
+        (box.cwd / f"{name}.py").write_text("raise SystemExit('imported from the project')")
+    os.symlink(box.cwd / "mini.py", box.root / "link")
+    box.command[1] = str(box.root / "link")
+    box.script(use("bash", command="true"))
+    assert box.mini("-p", "hi") == (0, "done\n", "")
+
+
+def test_instructions_come_from_state_and_ancestors_but_not_from_shared_folders(box):
+    inner = box.cwd / "shared" / "inner"
+    inner.mkdir(parents=True)
+    inner.parent.chmod(0o777)
+    (box.state / "AGENTS.md").write_text("rule one")
+    (box.cwd / "AGENTS.md").write_bytes("rule\r\ntwo é".encode("utf-16"))
+    (inner.parent / "AGENTS.md").write_text("planted")
+    box.mini("-p", "hi", cwd=inner)
+    box.mini("-c", "-p", "again", cwd=inner)
+    first, second = (request.body["messages"] for request in box.model.requests)
+    system = first[0]["content"]
+    assert system.index("rule one") < system.index("rule\ntwo é") and "planted" not in system
+    assert second[: len(first)] == first

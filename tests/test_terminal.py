@@ -1,0 +1,137 @@
+"""The whole product in tmux."""
+
+import shutil
+
+import pytest
+from harness import KEY, eventually, process_table
+from scripted import Say, error, use
+
+pytestmark = pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
+
+
+def opened(box, *flags, **env):
+    return box.pane(*flags, **env).shows("actor")
+
+
+def last_prompt(box, count=1):
+    return box.requests(count)[count - 1].body["messages"][-1]["content"]
+
+
+def modes(pane):
+    return pane.tmux("display", "-p", "#{alternate_on}#{mouse_any_flag}").strip()
+
+
+def test_two_terminals_share_a_session_and_continue_brings_it_back(box):
+    (box.cwd / "f.py").write_text("a = 1\n")
+    box.script(use("edit", path="f.py", edits=[{"oldText": "1", "newText": "2"}]), Say("It is **changed**."))
+    first, second = opened(box), opened(box)
+    first.type("change it", "Enter")
+    for pane in (first, second):
+        pane.shows("> change it", "edit f.py", "+1 -1", "1 - a = 1", "1 + a = 2", "It is changed.")
+        assert modes(pane) == "11"
+        pane.type("C-d").shows("--continue", "status=0")
+        assert modes(pane) == "00"
+    opened(box, "--continue").shows("It is changed.").type("Up", " again", "Enter")
+    assert last_prompt(box, 3) == "change it again"
+
+
+@pytest.mark.parametrize(
+    "env",
+    [{"TERM": "linux"}, {"TERM": "vt100"}, {"TERM": "not-yet-invented"}, {"LC_ALL": "C"}, {"NO_COLOR": "1"}],
+    ids=lambda env: "=".join(*env.items()),
+)
+def test_terminals_and_locales(box, env):
+    box.script(Say("`wide` 漢字"))
+    pane = opened(box, **env).type("é?", "Enter").shows("wide 漢字")
+    assert last_prompt(box) == "é?"
+    assert ("[3" in pane.tmux("capture-pane", "-pe").replace("[39m", "")) == (
+        env not in ({"TERM": "vt100"}, {"NO_COLOR": "1"})
+    )
+    pane.type("C-c").shows("status=0")
+
+
+def test_a_large_paste_arrives_whole_and_does_not_send(box):
+    text = "".join(f"\tline {n} 漢\n" for n in range(20_000)) + "the end"
+    pane = opened(box).paste(text).shows("the end")
+    assert not box.model.requests
+    pane.type("C-j", "more", "Enter")
+    assert last_prompt(box) == text + "\nmore"
+
+
+def test_queues_are_shown_and_given_back(box):
+    box.script(Say("busy", ending="hang"))
+    pane = opened(box).type("go", "Enter").shows("busy", "working")
+    pane.type("sooner", "Enter", "later", "M-Enter").shows("[steer] sooner", "[follow-up] later")
+    pane.type("Escape").shows("Aborted.", "> sooner").type("Enter")
+    assert last_prompt(box, 2) == "sooner\n\nlater"
+
+
+def test_a_retry_counts_down_and_a_failure_returns_the_queue(box):
+    box.script(error(503, "one moment", retry_after=3), error(401, "wrong key"))
+    pane = opened(box).type("go", "Enter").shows("one moment", "retry 2 of 6 in")
+    pane.type("queued", "M-Enter").shows("wrong key", "/login").hides("[follow-up]").shows("> queued")
+
+
+@pytest.mark.parametrize("victim", ["worker", "server"])
+def test_a_crash_keeps_the_draft_and_says_that_the_run_resumed(box, victim):
+    box.connect()
+    box.script(Say("first try", ending="hang"), Say("second try"))
+    pane = opened(box).type("go", "Enter").shows("first try").type("my draft")
+    box.crash(victim)
+    pane.shows("second try", "resumed", "my draft")
+
+
+def test_a_crash_in_a_session_that_was_never_used(box):
+    box.connect()
+    pane = opened(box, "--model", "scripted/actor-2")
+    box.crash("server")
+    pane.type("hello", "Enter").shows("done")
+    assert box.model.requests[0].body["model"] == "actor-2"
+
+
+def test_the_first_screen_leads_to_a_working_model(box):
+    box.providers(groq={"baseUrl": box.model.url})
+    pane = box.pane("--trace", "../trace").shows("Anthropic", "Ollama", "vLLM")
+    pane.type("groq", "Enter").shows("API key for Groq").paste(KEY).shows("•" * len(KEY))
+    pane.type("Enter").shows("Groq is ready").type("Up", "hi", "Enter").shows("done")
+    assert last_prompt(box) == "hi" and KEY not in pane.text() + (box.root / "trace").read_text()
+    pane.type("/logout", "Enter").shows("log out of").type("Enter").shows("Logged out")
+
+
+def test_model_thinking_rewind_and_new(box):
+    pane = opened(box).type("one", "Enter").shows("done")
+    pane.type("C-l").shows("scripted/listed").type("list", "Enter").hides("scripted/listed").shows("listed · ")
+    pane.type("BTab").shows("listed · low").type("two", "Enter")
+    assert [box.requests(2)[1].body[name] for name in ("model", "reasoning_effort")] == ["listed", "low"]
+    eventually(lambda: pane.text().count("done") == 2)
+    pane.type("/rew", "Tab", "Enter").shows("go back").type("Enter")
+    eventually(lambda: pane.text().count("done") == 1 and "> two" in pane.text())
+    pane.type("C-c", "/new", "Enter").hides("done").type("/usr is a prompt", "Enter")
+    assert [m["content"] for m in box.requests(3)[2].body["messages"][1:]] == ["/usr is a prompt"]
+
+
+def test_suspend_and_the_external_editor_leave_the_run_alone(box):
+    box.script(lambda request: box.model.released.wait(30) and Say("meanwhile"))
+    (box.root / "editor").write_text("printf ' edited\\r\\n' >> \"$1\"")
+    pane = opened(box, EDITOR=f"sh {box.root}/editor").type("go", "Enter").shows("working")
+    pane.type("draft", "C-z").hides("working")
+    assert modes(pane) == "00"
+    box.model.released.set()
+    pane.type("fg", "Enter").shows("meanwhile", "> draft").type("C-g").shows("> draft edited").type("Enter")
+    assert last_prompt(box, 2) == "draft edited" and modes(pane) == "11"
+
+
+def test_scrolling_and_resizing(box):
+    box.script(Say("".join(f"row {n}.\n" for n in range(200))))
+    pane = opened(box).type("go", "Enter").shows("row 199.").type("PPage").shows("more below").hides("row 199.")
+    for width, height in ((2, 2), (50, 12)):
+        pane.tmux("resize-window", "-x", width, "-y", height)
+    pane.shows("more below").type(*["NPage"] * 12).shows("row 199.", "actor")
+
+
+def test_closing_the_terminal_ends_the_presentation_and_its_worker(box):
+    box.connect()
+    pane = opened(box)
+    (worker,) = box.workers()
+    pane.tmux("kill-server")
+    eventually(lambda: worker not in process_table())

@@ -1,0 +1,251 @@
+"""The pure parts of the view, with no terminal."""
+
+import itertools
+import random
+import unicodedata
+
+import pytest
+
+import mini_tui as tui
+from mini_tui import Dialog, Editor, Key, KeyDecoder, Markdown, Screen, edit, layout, row_width
+
+NASTY = [
+    *[
+        "word ",
+        "a",
+        " ",
+        "\n",
+        "\n\n",
+        "\t",
+        "\r",
+        "漢字",
+        "e\u0301",
+        "😀",
+        "\u200d",
+        "\ud83d",
+        "\u202e",
+        "\u2028",
+        "\0",
+    ],
+    *["\x1b[2J", "\x1b]0;t\x07", "\x9b", "\x1b", "**", "*", "_", "`", "```", "\n```py\n", "# ", "- ", "1. ", "> "],
+    *["|", "\n| a | b |\n|---|--:|\n", "[l](u)", "~~", "\\", "---", "x" * 90],
+]
+
+
+def noise(rng, size=40):
+    return "".join(rng.choices(NASTY, k=rng.randrange(size)))
+
+
+def plain(rows):
+    return ["".join(text for text, _ in row).rstrip() for row in rows]
+
+
+def render(text, width=40):
+    return [row for piece in Markdown().update(text) for row in layout(piece, width)]
+
+
+def entry(number, role, text="", **fields):
+    message = {"role": role, "content": [{"type": "text", "text": text}], "stopReason": "stop"} | fields
+    return {"id": str(number), "type": "message", "message": message}
+
+
+def snapshot_of(transcript, streaming=None):
+    operation = {"kind": "run", "status": "open", "startedAt": 0, "runningTools": []}
+    message = {"role": "assistant", "content": [{"type": "text", "text": streaming}], "stopReason": "pending"}
+    lane = {
+        "transcript": transcript,
+        "tipId": None,
+        "configuration": {"model": {"provider": "p", "modelId": "m"}, "thinkingLevel": "off"},
+        "stats": {"usage": {}},
+        "operation": None if streaming is None else operation | {"streamingMessage": message},
+        "queues": [],
+    }
+    return {"cwd": "/here", "lane": lane, "models": {"models": []}}
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("## A *b* `c*d*` ***e***", [" A b c*d* e"]),
+        ("**bold `code`** and ~~gone~~", [" bold code and gone"]),
+        ("2 * 3 * 4, snake_case_name, __init__, \\*x\\*", [" 2 * 3 * 4, snake_case_name, __init__,", " *x*"]),
+        ("[docs](http://x) [http://y](http://y)", [" docs (http://x) http://y"]),
+        ("- " + "word " * 9 + "\n  10. in", [" • " + "word " * 6 + "word", "   word word", "   10. in"]),
+        ("> quoted", [" │ quoted"]),
+        ("````md\n```\n# **raw**\n````\nafter", ["   ```", "   # **raw**", " after"]),
+        ("| a | n |\n|---|--:|\n| 漢字 | 10 |", [" a    │  n", " ─────┼───", " 漢字 │ 10"]),
+        ("漢" * 25, [" " + "漢" * 19, " " + "漢" * 6]),
+    ],
+)
+def test_markdown(source, expected):
+    assert plain(render(source)) == expected
+
+
+def test_styles():
+    styles = dict(render("**b** *i* `c`")[0])
+    assert (styles["b"], styles["i"], styles["c"]) == (tui.BOLD, tui.ITALIC, tui.CYAN)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_markdown_that_streams_ends_up_as_if_it_came_whole(seed, monkeypatch):
+    monkeypatch.setattr(tui, "PIECE_CHARACTERS", 250)
+    rng = random.Random(seed)
+    text, parser = noise(rng, 150), Markdown()
+    for end in sorted(rng.choices(range(len(text) + 1), k=60)):
+        parser.update(text[:end])
+    assert parser.update(text) == Markdown().update(text)
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_any_text_fits_any_window_and_holds_no_control_character(seed):
+    rng = random.Random(seed)
+    call = {"type": "toolCall", "id": "c", "name": "bash", "arguments": {"command": noise(rng), "offset": noise(rng)}}
+    result = {"toolCallId": "c", "toolName": rng.choice(["bash", "read", noise(rng)]), "isError": rng.random() < 0.5}
+    transcript = [
+        entry(1, "user", noise(rng)),
+        entry(2, "assistant", content=[{"type": "thinking", "thinking": noise(rng)}, call]),
+        entry(3, "toolResult", noise(rng), **result, details=rng.choice([{}, {"diff": noise(rng)}])),
+        entry(4, "assistant", noise(rng), stopReason="error", errorMessage=noise(rng)),
+    ]
+    snapshot, screen = snapshot_of(transcript, noise(rng)) | {"cwd": noise(rng)}, Screen()
+    snapshot["lane"]["queues"] = [{"kind": "steer", "message": transcript[0]["message"]}]
+    screen.dialog = rng.choice([None, Dialog(noise(rng), lambda typed: [(noise(rng), noise(rng), 0)])])
+    screen.hint, screen.transcript.unfolded = noise(rng), rng.random() < 0.5
+    for _ in range(12):
+        edit(screen.editor, rng.choice([Key("text", noise(rng)), *map(Key, rng.sample(sorted(tui.EDITING_KEYS), 2))]))
+        width, height, screen.scroll = (
+            rng.choice([1, 2, 3, 9, 40, 200]),
+            rng.choice([1, 2, 5, 9, 50]),
+            rng.randint(-20, 20),
+        )
+        rows, (y, x) = screen.compose(snapshot, width, height, 0)
+        assert len(rows) == height and 0 <= y < height and 0 <= x < width
+        assert all(row_width(row) <= width for row in rows)
+        assert not [c for c in "".join(plain(rows)) if unicodedata.category(c) in ("Cc", "Cs", "Zl") or c == "\u202e"]
+
+
+def test_a_reader_who_scrolled_up_keeps_the_place():
+    screen, text = Screen(), "".join(f"line {n}\n" for n in range(100))
+    snapshot = snapshot_of([], text)
+    screen.compose(snapshot, 40, 20, 0)
+    screen.scroll = -30
+    held = screen.compose(snapshot, 40, 20, 0)[0][:10]
+    snapshot["lane"]["operation"]["streamingMessage"]["content"][0]["text"] += "more\n" * 50
+    assert screen.compose(snapshot, 40, 20, 0)[0][:10] == held
+    finished = snapshot_of([entry(1, "assistant", text + "more\n" * 50), entry(2, "user", "the end")])
+    assert screen.compose(finished, 40, 20, 0)[0][:10] == held
+    screen.scroll = 500
+    assert " > the end" in plain(screen.compose(finished, 40, 20, 0)[0])
+
+
+@pytest.mark.parametrize("shape", ["{}\n", "{} ", "```\n{}\n"], ids=["lines", "one paragraph", "code"])
+def test_the_work_for_a_token_does_not_grow_with_what_came_before(shape, monkeypatch):
+    def characters_laid_out(entries, words):
+        text = "".join(shape.format(f"w{n}") for n in range(words))
+        snapshot, screen = snapshot_of([entry(n, "user", f"p{n}") for n in range(entries)], text), Screen()
+        screen.compose(snapshot, 80, 24, 0)
+        sizes, line_at, visible = [], tui.line_at, tui.visible
+        with monkeypatch.context() as patch:
+            patch.setattr(tui, "visible", lambda text: sizes.append(len(text)) or visible(text))
+            patch.setattr(tui, "line_at", lambda *args: sizes.append(1) or line_at(*args))
+            snapshot["lane"]["operation"]["streamingMessage"]["content"][0]["text"] += "token"
+            screen.compose(snapshot, 80, 24, 0)
+        return sum(sizes)
+
+    assert 0 < characters_laid_out(5000, 100_000) < characters_laid_out(5, 100) + tui.PIECE_CHARACTERS
+
+
+SEQUENCES = {
+    "\r": "enter", "\n": "ctrl+j", "\x1b\r": "alt+enter", "\x1b[13;2u": "shift+enter", "\x1b[27;2;13~": "shift+enter",
+    "\x1b[99;5u": "ctrl+c", "\x1b[27u": "escape", "\x1bOA": "up", "\x1b[1;3A": "alt+up", "\x1b\x1b[A": "alt+up",
+    "\x1b[Z": "shift+tab", "\x1b[9;2u": "shift+tab", "\x1b[5~": "pageup", "\x1b[<64;3;9M": "wheelup",
+    "\x1b[Ma!!": "wheeldown", "\x1b[<0;3;9m": "", "\x1bb": "alt+b", "\x1b\x7f": "alt+backspace", "\x1b[[A": "",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("size", [1, 2, 5, 1000])
+def test_keys_do_not_depend_on_how_the_bytes_arrive(size):
+    data = ("".join(SEQUENCES) + "\x1b[200~a\r\n\tb\r\x1b[A漢\x1b[201~é").encode()
+    decoder = KeyDecoder()
+    keys = [key for at in range(0, len(data), size) for key in decoder.feed(data[at : at + size])]
+    assert keys == [*map(Key, SEQUENCES.values()), Key("text", "a\n\tb\n\x1b[A漢"), Key("text", "é")]
+
+
+def test_a_lone_escape_is_told_by_time():
+    decoder = KeyDecoder()
+    assert decoder.feed(b"\x1b") == [] and decoder.patience
+    assert decoder.feed(b"") == [Key("escape")] and not decoder.patience
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_no_input_raises(seed):
+    rng, decoder = random.Random(seed), KeyDecoder()
+    parts = [
+        b"\x1b",
+        b"\x1b[",
+        b"O",
+        b"M",
+        b"<",
+        b";",
+        b":",
+        b"u",
+        b"~",
+        b"27",
+        b"9" * 30,
+        b"\xff",
+        b"\x1b[200~",
+        b"\0",
+    ]
+    for _ in range(30):
+        decoder.feed(b"".join(rng.choices(parts, k=rng.randrange(6))))
+    decoder.feed(b"")
+    assert decoder.feed(b"\x1b[201~\r")[-1] == Key("enter")
+
+
+@pytest.mark.parametrize(
+    ("before", "keys", "after"),
+    [
+        ("one two|", "ctrl+w", "one |"),
+        ("a/b.c|", "alt+backspace", "a/b.|"),
+        ("one |two\nx", "ctrl+k ctrl+a ctrl+y", "two|one \nx"),
+        ("x\none |two", "ctrl+u", "x\n|two"),
+        ("one two|", "alt+b alt+b alt+f", "one| two"),
+        ("ae\u0301|", "backspace", "a|"),
+        ("漢字漢\nabcd|", "up", "漢字|漢\nabcd"),
+        ("|", "backspace delete left ctrl+k ctrl+u", "|"),
+    ],
+)
+def test_editing(before, keys, after):
+    editor = Editor(before.replace("|", ""))
+    editor.cursor = before.index("|")
+    for name in keys.split():
+        edit(editor, Key(name))
+    assert f"{editor.text[: editor.cursor]}|{editor.text[editor.cursor :]}" == after
+
+
+def test_history_gives_the_draft_back():
+    editor = Editor("sent")
+    editor.take()
+    editor.insert("draft")
+    assert [editor.vertical(step) or editor.text for step in (-1, -1, 1, 1)] == ["sent", "sent", "draft", "draft"]
+
+
+def test_the_editor_wraps_at_words_and_masks_secrets():
+    assert plain(Editor("one two three").view(13, 5)[0]) == [" > one two", "   three"]
+    assert Editor("one 漢字").view(40, 5)[1] == (0, 11)
+    assert plain(Editor("secret").view(40, 5, masked=True)[0]) == [" > ••••••"]
+
+
+def test_a_dialog_filters_by_every_word():
+    dialog = Dialog("", lambda typed: [(f"{a} {b}", "", a + b) for a, b in itertools.product("xy", "12")])
+    for key in (Key("text", "Y"), Key("down"), Key("enter")):
+        dialog.press(key)
+    assert dialog.answer.result() == "y2"
+
+
+def test_path_completion(tmp_path):
+    (tmp_path / "src").mkdir()
+    for name in ("src/lex.py", "src/lib.py", "src/.hidden"):
+        (tmp_path / name).touch()
+    assert tui.path_completions("s", str(tmp_path)) == ["src/"]
+    assert tui.path_completions("src/", str(tmp_path)) == ["src/lex.py", "src/lib.py"]
