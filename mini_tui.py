@@ -93,6 +93,7 @@ def cells(character: str) -> int:
     return 2 if unicodedata.east_asian_width(character) in "WF" else 1
 
 
+@functools.lru_cache(1024)
 def width_of(text: str) -> int:
     return len(text) if text.isascii() and "\t" not in text else sum(map(cells, text))
 
@@ -140,6 +141,8 @@ def wrap(spans: Row, width: int, at_spaces: bool = True) -> list[Row]:
 
 
 def clip(row: Row, width: int) -> Row:
+    if row_width(row) <= width:
+        return row
     clipped = []
     for text, style in row:
         clipped.append((kept := text[: fit(text, 0, max(0, width))], style))
@@ -568,8 +571,10 @@ def rows_from(
         if item == start[0]:
             numbers = numbers[start[1] :] if down else numbers[: start[1] + 1]
         for number in numbers[:: items.step]:
-            rows = [((item, number, n), row) for n, row in enumerate(layout(own[number], width))]
-            yield from (found for found in rows[:: items.step] if (found[0] >= start) == down)
+            rows = layout(own[number], width)
+            for n in range(len(rows))[:: items.step]:
+                if ((position := (item, number, n)) >= start) == down:
+                    yield position, rows[n]
 
 
 # --- Keys ---
@@ -984,6 +989,15 @@ KEY_MODES = "\x1b[>1u\x1b[>4;2m", "\x1b[>4m\x1b[<u"
 MID_TONES = {RED: 167, GREEN: 35, YELLOW: 172, BLUE: 32, MAGENTA: 134, CYAN: 31}  # Legible on dark and on light.
 
 
+def curses_attributes(coloured: bool) -> list[int]:
+    """Indexed by style: each attribute's bit doubles the table."""
+    attributes = [curses.color_pair(colour) if coloured else 0 for colour in range(COLOUR + 1)]
+    italic = getattr(curses, "A_ITALIC", 0)  # The ncurses of macOS has none.
+    for flag in (curses.A_BOLD, curses.A_DIM, italic, curses.A_UNDERLINE):
+        attributes += [attribute | flag for attribute in attributes]
+    return attributes
+
+
 class Terminal:
     """Owns curses and the terminal's modes."""
 
@@ -1002,16 +1016,16 @@ class Terminal:
         curses.nonl()
         curses.typeahead(-1)  # mini reads the input, so curses must not wait for it to be drained.
         curses.endwin()  # Until it has been left and resumed once, ncurses makes a write for every cursor movement.
-        self._coloured = curses.has_colors() and not os.environ.get("NO_COLOR")
-        if self._coloured:
+        coloured = curses.has_colors() and not os.environ.get("NO_COLOR")
+        if coloured:
             curses.start_color()
             try:
                 curses.use_default_colors()
                 for colour, tone in MID_TONES.items():
                     curses.init_pair(colour, tone if curses.COLORS >= 256 else colour, -1)
             except curses.error:
-                self._coloured = False
-        self._attributes: dict[int, int] = {}
+                coloured = False
+        self._attributes = curses_attributes(coloured)
         self._shown: list[Row] = []
         self.retake()
 
@@ -1054,17 +1068,11 @@ class Terminal:
                 window.move(y, 0)
                 window.clrtoeol()
                 for text, style in row:
-                    window.addstr(text, self._attributes.get(style) or self._attribute(style))
+                    window.addstr(text, self._attributes[style])
         self._shown = rows
         with suppress(curses.error):
             window.move(*cursor)
         window.refresh()
-
-    def _attribute(self, style: int) -> int:
-        italic = getattr(curses, "A_ITALIC", 0)  # The ncurses of macOS has none.
-        flags = {BOLD: curses.A_BOLD, DIM: curses.A_DIM, ITALIC: italic, UNDERLINE: curses.A_UNDERLINE}
-        colour = curses.color_pair(style & COLOUR) if self._coloured else 0
-        return self._attributes.setdefault(style, colour + sum(flag for bit, flag in flags.items() if style & bit))
 
     def close(self) -> None:
         self._set_modes(on=False)

@@ -18,6 +18,7 @@ import itertools
 import json
 import os
 import re
+import select
 import socket
 import stat
 import sys
@@ -875,6 +876,20 @@ def open_url(url: str, headers: dict[str, str], body: bytes | None, connect: obj
     return cast("http.client.HTTPResponse", opener.open(request))
 
 
+def paced(source: io.BufferedIOBase) -> Iterator[bytes]:
+    """A body as it arrives. When it trickles, the thread wakes once a frame rather than once a token."""
+    hang_up = select.poll()
+    hang_up.register(source, getattr(select, "POLLRDHUP", select.POLLHUP))
+    while True:
+        asked = time.monotonic()
+        if not (piece := source.read1(1 << 18)):
+            return
+        trickling = len(piece) < 4096 and time.monotonic() - asked > 0.001  # It had caught up, and had to wait.
+        yield piece
+        if trickling:
+            hang_up.poll(1000 * STREAM_INTERVAL_S)  # The server closes after the last byte, which ends this nap.
+
+
 def dechunk(pieces: Iterable[bytes]) -> Iterator[bytes]:
     """Undo chunked encoding in bulk. http.client takes a call for each chunk, and each token is a chunk."""
     buffer, owed = b"", 0
@@ -946,8 +961,7 @@ class Transfer:
                 if response.status >= 300:
                     headers = {name.lower(): value for name, value in response.headers.items()}
                     return classify(response.status, response.read(1 << 16).decode(errors="replace"), headers)
-                source: Any = response.fp if response.chunked else response
-                pieces = iter(lambda: source.read1(1 << 18), b"")
+                pieces = paced(response.fp if response.chunked else response)
                 for piece in dechunk(pieces) if response.chunked else pieces:
                     self._inbox.append(piece)
                     if len(self._inbox) == 1:  # Otherwise the loop has been told already.

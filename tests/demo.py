@@ -1,0 +1,92 @@
+"""Try mini with no key: `python3 tests/demo.py`.
+
+The terminal, the server, the worker and the tools are the real ones. The model is a script, and the folder is scratch.
+"""
+
+import os
+import re
+import subprocess
+import sys
+
+from harness import Box
+from scripted import Say
+
+LEXER = '''def words(text):
+    """Split text into words."""
+    found = [""]
+    for ch in text:
+        if ch == " ":
+            found.append("")
+        else:
+            found[-1] += ch
+    return [word for word in found if word]
+'''
+CHECK = """import time
+from lex import words
+
+for text in ["a b", "a  b", "a\\tb", "\\ta \\t b"]:
+    time.sleep(0.7)
+    assert words(text) == ["a", "b"], text
+    print("ok", repr(text), flush=True)
+"""
+ANSWER = """The lexer now splits on **tabs** as well as spaces:
+
+```python
+if ch in " \\t":  # was: ch == " "
+```
+
+| check | result |
+|---|---|
+| spaces | passed before |
+| tabs | passes now |
+
+*This model is scripted*, so it does the same whatever you type. Ask again, and meanwhile:
+
+- press `Esc` to abort, or type more to steer
+- quit with `Ctrl+D` and start it again, to see the run resume
+"""
+
+
+def speak(text="", *calls, thinking=""):
+    return Say(re.findall(r"\s*\S+", text), list(calls), thinking, tokens=2400, pace=0.02)
+
+
+def play(box):
+    """Chooses by the history alone, as a real model does, so it carries on after a crash."""
+    (box.cwd / "check.py").write_text(CHECK)
+    fix = {"path": "lex.py", "edits": [{"oldText": 'ch == " "', "newText": 'ch in " \\t"'}]}
+    steps = [
+        speak("I'll look at the lexer first.", ("read", {"path": "lex.py"}), thinking="Tabs are probably not handled."),
+        speak("", ("edit", fix)),
+        speak("", ("bash", {"command": "python3 check.py"})),
+        speak(ANSWER),
+    ]
+
+    def policy(request):
+        roles = [message["role"] for message in reversed(request.body["messages"])]
+        done = roles[: roles.index("user")].count("tool")
+        if not done:
+            (box.cwd / "lex.py").write_text(LEXER)
+        return steps[min(done, 3)]
+
+    box.model.policy = policy
+    box.configure(models=[{"id": "scripted-demo", "contextWindow": 32_000}])
+
+
+def main():
+    box = Box()
+    play(box)
+    env = box.env | {name: os.environ[name] for name in ("TERM", "TERMINFO", "NO_COLOR") if name in os.environ}
+    print(f"This demo's model is scripted, and it works in {box.cwd}. Type any request.")
+    try:
+        while subprocess.call([*box.command, "--continue", *sys.argv[1:]], cwd=box.cwd, env=env) == 0:
+            if sys.argv[1:] or input("Start it again with --continue? [y/N] ").lower() != "y":
+                break
+    except (KeyboardInterrupt, EOFError):
+        print()
+    finally:
+        box.close()
+
+
+if __name__ == "__main__":
+    main()
