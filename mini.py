@@ -94,7 +94,7 @@ class HeadStart:
         (reader, its_stdout), (its_stdin, writer) = os.pipe(), os.pipe()
         stdio = [(os.POSIX_SPAWN_DUP2, its_stdin, 0), (os.POSIX_SPAWN_DUP2, its_stdout, 1)]
         quiet = (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)
-        self.pid = os.posix_spawn(sys.executable, WORKER_COMMAND, os.environ, file_actions=[*stdio, quiet], setsid=True)
+        self.pid = os.posix_spawn(sys.executable, WORKER_COMMAND, os.environ, file_actions=[*stdio, quiet])
         self._pipes = [reader, writer]
         self._taken = False
         os.close(its_stdin)
@@ -225,6 +225,25 @@ def run(flags: dict[str, str], head_start: HeadStart) -> int:
     return mini_tui.main(loop, client)
 
 
+def run_and_report(head_start: HeadStart) -> int:
+    """Whatever goes wrong ends in one line."""
+    from mini_proto import Failure, printable, report_bug
+
+    try:
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+        status = run(parse_flags(sys.argv[1:]), head_start)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        return 141
+    except Exception as error:
+        complaint = str(error) if isinstance(error, Failure | OSError) else report_bug(error)
+        print("mini:", printable(complaint), file=sys.stderr, flush=True)
+        return 1
+    finally:
+        head_start.release()
+
+
 def main() -> None:
     if os.name != "posix":
         sys.exit("mini needs Linux or macOS. On Windows, run it inside WSL: https://learn.microsoft.com/windows/wsl/")
@@ -232,31 +251,15 @@ def main() -> None:
         sys.exit(f"mini needs Python 3.11 or newer; this is {sys.version.split()[0]}.")
     sys.path.sort(key=lambda path: path in ("", WORKER_COMMAND[-1]))  # These files may sit beside someone's json.py.
     gc.disable()  # Loading makes no garbage, but collecting would take a tenth of the time.
-    while (spare_fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # No pipe or socket may pass for a closed stdin.
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # No pipe or socket may pass for a closed stdin.
         pass
-    os.close(spare_fd)
-    head_start = HeadStart()
-    from contextlib import suppress
-
-    from mini_proto import Failure, printable, report_bug
-
-    status, complaint = 1, ""
+    os.close(fd)
     try:
-        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
-        status = run(parse_flags(sys.argv[1:]), head_start)
-        sys.stdout.flush()
+        os._exit(run_and_report(HeadStart()))  # Tearing the interpreter down would take longer than a turn.
     except KeyboardInterrupt:
-        status = 130
-    except BrokenPipeError:
-        status = 141
-    except Exception as error:
-        complaint = str(error) if isinstance(error, Failure | OSError) else report_bug(error)
-    finally:
-        head_start.release()
-    if complaint:
-        with suppress(OSError):
-            print("mini:", printable(complaint), file=sys.stderr, flush=True)
-    os._exit(status)  # Nothing is left to save, and tearing the interpreter down takes longer than a turn.
+        os._exit(130)
+    except OSError as error:
+        sys.exit(f"mini: {error}")
 
 
 if __name__ == "__main__":

@@ -970,6 +970,7 @@ class _Remote:
 # --- Client ---
 
 RECONNECT_DELAYS_S = (0, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # One for each try that made no progress.
+LEFT = "was left for a new session"
 SERVER_WAIT_S = 5  # For whoever won the election to start listening.
 
 
@@ -1040,10 +1041,10 @@ class Client:
             reason = await self._stay_connected()
             lane, lasted = self.state, time.monotonic() - began
             # Attaching is no progress in itself: a worker may crash each time it resumes the same step.
-            if lane and (lane["tipId"] != tip or lasted > (60 if lane["operation"] else 1)):
+            if lane and (lane["tipId"] != tip or lasted > (60 if lane["operation"] else 1) or reason == LEFT):
                 fruitless, tip = 0, lane["tipId"]
             if fruitless == len(RECONNECT_DELAYS_S):
-                raise Failure(f"Gave up after {fruitless} tries: the {reason}. See {state_path('server.log')}.")
+                raise Failure(f"Gave up after {fruitless} tries: the server {reason}. See {state_path('server.log')}.")
             await self._loop.sleep(RECONNECT_DELAYS_S[fruitless])
             fruitless += 1
 
@@ -1062,10 +1063,10 @@ class Client:
         self.session_id, self._model = None, None
         self._options |= {"join": False, "latest": False}
         if self._peer:
-            self._peer.close()
+            self._peer.close(LEFT)
 
     async def _stay_connected(self) -> str:
-        """One connection, from start to end. Returns who ended it, and how."""
+        """One connection, from start to end. Returns how it ended."""
         peer = self._peer = await connect(self._loop, self._start_server)
         peer.trace = self.trace
         self.sessions, self.lane, self.models = peer.use(SESSIONS), peer.use(LANE), peer.use(MODELS)
@@ -1084,7 +1085,7 @@ class Client:
             model = self.state["configuration"]["model"]
             self._options["create"], self._model = unused, model if unused and model["modelId"] else None
         self.on_lost()
-        return f"server {reason}"
+        return reason
 
     async def _attach(self) -> None:
         os.umask(umask := os.umask(0o077))

@@ -123,7 +123,7 @@ def spawn_worker(options: AttachOptions) -> Process:
         os.umask(options.get("umask", own_umask))
         actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
         command, env = options["command"], options.get("env", os.environ)
-        return os.posix_spawnp(command[0], command, env, file_actions=actions, setsid=True), reader, writer
+        return os.posix_spawnp(command[0], command, env, file_actions=actions), reader, writer
     except (OSError, ValueError, TypeError, LookupError, OverflowError) as error:
         os.close(reader)
         os.close(writer)

@@ -415,7 +415,7 @@ def call_pieces(name: str, arguments: Json, mark: Span, note: str, unfolded: boo
     subject = str(arguments.get("command") or arguments.get("path") or "").strip()
     subject += f":{arguments['offset']}" if arguments.get("offset") else ""
     first, _, rest = subject.partition("\n")
-    head = Piece(one_row, f"{name} {first}{' …' * bool(rest)}", BOLD, f"{mark[0]} ", mark[1], note)
+    head = Piece(one_row, first + " …" * bool(rest), PLAIN, f"{mark[0]} {visible(name[:30])} ", mark[1] | BOLD, note)
     return [BLANK, head, *(plain_pieces(subject, PLAIN, "  $ ", DIM) if unfolded and name == "bash" else ())]
 
 
@@ -469,7 +469,7 @@ def message_pieces(message: Message, earlier: Iterable[Message], unfolded: bool)
         arguments = next((call["arguments"] for call in calls_of(asker) if call["id"] == message["toolCallId"]), {})
         return result_pieces(message, arguments, unfolded)
     text = text_of(message)
-    lines = plain_pieces(text, BOLD, "> ", CYAN | BOLD)
+    lines = plain_pieces(text, CYAN | BOLD, "> ", CYAN | BOLD)
     shown = list(lines if unfolded else itertools.islice(lines, FOLDED_PROMPT_LINES))
     return [BLANK, *shown, *(fold_mark(max(1, text.count("\n") + 1 - len(shown)), "  ") if next(lines, None) else ())]
 
@@ -857,7 +857,8 @@ class Dialog:
         ]
         if self._choices and not matches and height > 0:
             pieces = [Piece(one_row, "nothing matches", DIM, "  ")]
-        return [row for piece in pieces for row in layout(piece, min(width, 100))]
+        widest = max((width_of(piece.text) + width_of(piece.note) for piece in pieces), default=0)
+        return [row for piece in pieces for row in layout(piece, min(width, max(50, widest + 10)))]
 
 
 def model_choices(snapshot: Snapshot, typed: str) -> list[Choice]:

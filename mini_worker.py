@@ -509,6 +509,7 @@ DEFAULT_MODELS: dict[str, Json] = {  # So that a key alone is enough to start, w
 }
 # fmt: on
 
+# `efforts` maps a thinking level that the provider lacks to one that it has.
 QUIRKS: dict[str, Json] = {
     "anthropic": {"efforts": {}, "list_query": "?limit=1000"},
     "openai": {"efforts": {}, "limit_field": "max_completion_tokens", "cache_key": True},
@@ -516,7 +517,12 @@ QUIRKS: dict[str, Json] = {
     "openrouter": {"efforts": {}, "nested_effort": True, "cache_claude": True, "oauth": True},
     "groq": {"limit_field": None},  # It counts the limit against the tokens allowed per minute.
     "deepseek": {"always_reasoning_content": True},
-    "mistral": {"short_ids": True, "no_stream_options": True, "no_user_after_tool": True},
+    "mistral": {
+        "efforts": dict.fromkeys(THINKING_LEVELS, "high"),
+        "short_ids": True,
+        "no_stream_options": True,
+        "no_user_after_tool": True,
+    },
     "xai": {"cache_key": True},
     "ollama": {"hint": "Start it with OLLAMA_CONTEXT_LENGTH=64000, or it silently drops the start of long prompts."},
     "lmstudio": {"loaded_sizes": "/api/v1/models"},
@@ -2944,6 +2950,8 @@ class Worker:
 
 
 def main() -> None:
+    with suppress(OSError):
+        os.setsid()  # Here, because not every build of Python lets posix_spawn do it.
     os.chdir("/")
     os.closerange(3, 1024)  # With a head start, it has whatever the terminal's shell left open.
     loop = Loop()
