@@ -53,7 +53,7 @@ def parse_flags(words: list[str]) -> dict[str, str]:
                 raise getopt.GetoptError(f"{given[0]} cannot be used with {given[1]}")
         if "--json" in flags and "-p" not in flags:
             raise getopt.GetoptError("--json needs -p")
-        if not all(flags.get("--model", "any/any").partition("/")):
+        if "--model" in flags and "/" not in flags["--model"].strip("/"):
             raise getopt.GetoptError("--model takes PROVIDER/ID, as in ollama/qwen3")
     except getopt.GetoptError as error:
         print(f"mini: {error}. See mini --help.", file=sys.stderr)
@@ -109,8 +109,11 @@ class HeadStart:
 
     def release(self) -> None:
         if self._pipes and not self._taken:
-            os.kill(self.pid, 9)
-            os.waitpid(self.pid, 0)
+            from contextlib import suppress
+
+            with suppress(OSError):
+                os.kill(self.pid, 9)
+                os.waitpid(self.pid, 0)
         while self._pipes:
             os.close(self._pipes.pop())
 
@@ -139,12 +142,21 @@ def read_piped_input() -> str:
 def print_mode(loop: Loop, client: Client, text: str, as_json: bool) -> int:
     import signal
 
-    from mini_proto import Errand, Failure, Future, printable, text_of, to_json
+    from mini_proto import Errand, Failure, Future, is_stalled, printable, text_of, to_json
 
-    status: Future[int] = Future()
-    errand = Errand(client, lambda event: print(to_json(event), flush=True) if as_json else None)
+    def print_event(event: object) -> None:
+        client.excuse_silence()  # The reader may be a pager, and block this for minutes.
+        try:
+            print(to_json(event), flush=True)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            loop.soon(lambda: stop(signal.SIGPIPE))
 
     async def ask() -> None:
+        await client.attached
+        if client.snapshot["lane"]["queues"] and is_stalled(client.snapshot["lane"]):
+            for stale in (await client.insist(lambda: client.lane.dequeue()))["queued"]:
+                print("mini: not sent, as the run before it failed:", printable(stale), file=sys.stderr)
         answer = await errand.ask(text)
         if not as_json:
             said = text_of(answer).removesuffix("\n")
@@ -153,14 +165,26 @@ def print_mode(loop: Loop, client: Client, text: str, as_json: bool) -> int:
             raise Failure("The answer was cut short at the model's output limit.")
         status.resolve(0)
 
-    async def stop(number: int) -> None:
-        asking.cancel()
-        loop.later(3, lambda: status.resolve(128 + number))
-        await errand.call_off()
-        status.resolve(128 + number)
+    def stop(number: int) -> None:
+        async def call_off() -> None:
+            await errand.call_off()
+            status.resolve(128 + number)
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        loop.on_signal(number, lambda number=number: loop.spawn(stop(number)))  # type: ignore[misc]
+        asking.cancel()
+        loop.spawn(call_off())
+        loop.later(3, lambda: status.resolve(128 + number))
+
+    def suspend() -> None:
+        client.excuse_silence()
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    status: Future[int] = Future()
+    errand = Errand(client, print_event if as_json else None)
+    loop.on_signal(signal.SIGINT, lambda: stop(signal.SIGINT))
+    loop.on_signal(signal.SIGTERM, lambda: stop(signal.SIGTERM))
+    loop.on_signal(signal.SIGTSTP, suspend)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        loop.on_signal(signal.SIGHUP, lambda: stop(signal.SIGHUP))
     asking = loop.spawn(ask())
     return loop.run(status)
 
@@ -249,7 +273,9 @@ def main() -> None:
         sys.exit("mini needs Linux or macOS. On Windows, run it inside WSL: https://learn.microsoft.com/windows/wsl/")
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"mini needs Python 3.11 or newer; this is {sys.version.split()[0]}.")
-    sys.path.sort(key=lambda path: path in ("", WORKER_COMMAND[-1]))  # These files may sit beside someone's json.py.
+    # The standard library first, then these five files: they, or PYTHONPATH, may sit beside someone's json.py.
+    standard = os.path.dirname(os.__file__)
+    sys.path.sort(key=lambda path: (not path.startswith(standard), path != WORKER_COMMAND[-1]))
     gc.disable()  # Loading makes no garbage, but collecting would take a tenth of the time.
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # No pipe or socket may pass for a closed stdin.
         pass

@@ -27,7 +27,7 @@ PROTOCOL = 1
 THINKING_LEVELS = ("off", "low", "medium", "high", "xhigh")
 
 if TYPE_CHECKING:  # Only mypy needs the shapes; on the wire they are plain JSON.
-    from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
+    from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
     from typing import Literal, NoReturn, NotRequired, TypedDict
 
     Json = dict[str, Any]
@@ -99,7 +99,7 @@ if TYPE_CHECKING:  # Only mypy needs the shapes; on the wire they are plain JSON
         configuration: Json  # model, thinkingLevel, activeToolNames
         stats: Json  # messageCount, usage
         operation: Operation | None
-        lastResult: NotRequired[Json]  # operationId, kind, status, error?, resumed?
+        lastResult: NotRequired[Json]  # operationId, kind, tipId, status, error?, resumed?
         queues: list[Queued]
         faulted: bool
 
@@ -249,7 +249,7 @@ class LaneApi(Protocol):
     async def prompt(self, text: str, entry_id: str | None = None) -> Outcome: ...
     async def steer(self, text: str, entry_id: str | None = None) -> Outcome: ...
     async def followUp(self, text: str, entry_id: str | None = None) -> Outcome: ...
-    async def abort(self) -> Outcome: ...
+    async def abort(self, keep_queued: bool = False) -> Outcome: ...
     async def dequeue(self, entry_id: str | None = None) -> Outcome: ...
     async def compact(self) -> Outcome: ...
     async def navigate(self, entry_id: str | None) -> Outcome: ...
@@ -295,12 +295,13 @@ def reduce(lane: LaneState, event: Event) -> Literal["rebase"] | None:
                 "runningTools": [],
             }
         case "run_end" | "compaction_end" if operation:
-            result: Json = {"operationId": operation["id"], "kind": operation["kind"], "status": event["status"]}
+            result: Json = {"operationId": operation["id"], "kind": operation["kind"], "tipId": lane["tipId"]}
+            result["status"] = event["status"]
             result |= {"error": event["error"]} if "error" in event else {}
             result |= {"resumed": True} if "resumed" in operation else {}
             lane["lastResult"], lane["operation"] = result, None
         case "operation_abort" if operation:
-            operation["status"], lane["queues"] = "aborting", []
+            operation["status"], lane["queues"] = "aborting", event["queues"]
         case "entry_added":
             _add_entry(lane, event["entry"])
         case "queue_update":
@@ -357,7 +358,7 @@ def _show_progress(operation: Operation, event: Event) -> None:
             operation.pop("retry", None)
 
 
-def run_failed(lane: LaneState) -> bool:
+def is_stalled(lane: LaneState) -> bool:
     """Whether the lane is idle after a failed run. What is queued then waits to be taken back; it starts nothing."""
     result = lane.get("lastResult", {})
     return not lane["operation"] and (
@@ -367,6 +368,12 @@ def run_failed(lane: LaneState) -> bool:
 
 def text_of(message: Message) -> str:
     return "".join(block.get("text", "") for block in message["content"])
+
+
+def messages_of(transcript: list[Entry]) -> Iterator[Message]:
+    """Those that a compaction kept are included."""
+    for entry in transcript:
+        yield from entry["retainedTail"] if entry["type"] == "compaction" else [entry["message"]]
 
 
 def calls_of(message: Message) -> list[Block]:
@@ -446,7 +453,10 @@ def open_private(path: str, flags: int) -> int:
 
 
 def open_log() -> int:
-    log = open_private(state_path("server.log"), os.O_RDWR | os.O_APPEND)
+    try:
+        log = open_private(state_path("server.log"), os.O_WRONLY | os.O_APPEND)
+    except OSError:  # No reason to stop anyone working.
+        return os.open(os.devnull, os.O_WRONLY)
     if os.fstat(log).st_size > MAX_LOG_BYTES:
         os.ftruncate(log, 0)
     return log
@@ -764,10 +774,10 @@ class Connection:
         if len(self._outgoing) > self.max_backlog:  # Closing calls back, so not from inside the writer's stack.
             return self._loop.soon(lambda: self.close("fell 64 MiB behind"))
         if not self._outgoing:
-            self._loop.soon(self._flush)  # Frames made together leave in one write.
+            self._loop.soon(self.flush)  # Frames made together leave in one write.
         self._outgoing += line
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self.closed:
             return
         try:
@@ -778,12 +788,12 @@ class Connection:
             self._outgoing.clear()
         self._loop.unwatch(self._writer)
         if self._outgoing:
-            self._loop.watch(self._writer, self._flush, selectors.EVENT_WRITE)
+            self._loop.watch(self._writer, self.flush, selectors.EVENT_WRITE)
 
     def close(self, reason: str) -> None:
         if self.closed:
             return
-        self._flush()
+        self.flush()
         self.closed = True
         self._outgoing.clear()
         for fd in (self._reader, self._writer):
@@ -813,7 +823,7 @@ def parse_frame(line: bytes) -> Json | None:
     try:
         frame: Json = from_json(line.decode())
         valid = all(isinstance(frame[name], kind) for name, kind in FRAME_FIELDS[frame["kind"]].items())
-        return frame if valid and not too_deep(frame.get("args")) else None
+        return frame if valid and len(str(frame.get("id"))) <= 200 and not too_deep(frame.get("args")) else None
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
 
@@ -848,7 +858,8 @@ class Peer:
         self.excused = False  # From the rule that silence means death, until its next frame.
         self.closed: Future[str] = Future()
         self.forward: Callable[[str, list[Any]], Awaitable[Any]] | None = None  # Takes calls not provided here.
-        self.relay: Callable[[Json, bytes], None] | None = None  # For a router: takes every event, with its line.
+        # For a router: it gets each event with its line, and its calls return their results still encoded.
+        self.relay: Callable[[Json, bytes], None] | None = None
         self.trace: Callable[[str, Json], None] | None = None
         self.connection = connection
         self._loop = loop
@@ -970,6 +981,7 @@ class _Remote:
 # --- Client ---
 
 RECONNECT_DELAYS_S = (0, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # One for each try that made no progress.
+REMEDY = "Close every other mini, and try again in 10 s."
 LEFT = "was left for a new session"
 SERVER_WAIT_S = 5  # For whoever won the election to start listening.
 
@@ -992,7 +1004,9 @@ async def connect(loop: Loop, start_server: Callable[[], None]) -> Peer:
                 return Peer(loop, Connection.over(loop, candidate), "server")
             except OSError as error:
                 if time.monotonic() > deadline:
-                    raise Failure(f"Cannot reach the server at {state_path('mini.sock')}: {error.strerror}.") from None
+                    raise Failure(
+                        f"Cannot reach the server at {state_path('mini.sock')}: {error.strerror}. {REMEDY}"
+                    ) from None
         if attempts:
             await loop.sleep(0.01)
         attempts += 1
@@ -1020,7 +1034,7 @@ class Client:
         self.on_models: Callable[[ModelsEvent], None] = lambda event: None
         self.on_lost: Callable[[], None] = lambda: None
         self.trace: Callable[[str, Json], None] | None = None
-        self.attached: Future[None] = Future()
+        self.attached: Future[None] = Future()  # Done while there is a connection; replaced when that is lost.
         self.session_id = session_id
         self._loop, self._start_server, self._model = loop, start_server, model
         self._options: AttachOptions = options or {}
@@ -1029,7 +1043,7 @@ class Client:
         self._presentation_id = self._subscription_id = ""
 
     @property
-    def state(self) -> LaneState | None:
+    def replica(self) -> LaneState | None:
         return self.snapshot["lane"] if hasattr(self, "snapshot") else None
 
     async def run(self) -> NoReturn:
@@ -1037,9 +1051,9 @@ class Client:
         fruitless = 0
         tip = None
         while True:
-            began = time.monotonic()
+            began, attached = time.monotonic(), self.attached
             reason = await self._stay_connected()
-            lane, lasted = self.state, time.monotonic() - began
+            lane, lasted = self.replica if attached.done else None, time.monotonic() - began
             # Attaching is no progress in itself: a worker may crash each time it resumes the same step.
             if lane and (lane["tipId"] != tip or lasted > (60 if lane["operation"] else 1) or reason == LEFT):
                 fruitless, tip = 0, lane["tipId"]
@@ -1049,15 +1063,24 @@ class Client:
             fruitless += 1
 
     async def insist(self, command: Callable[[], Awaitable[Outcome]]) -> Outcome:
-        """Make a call that is safe to repeat, again after each lost connection. A refusal raises Failure."""
+        """Make a call that is safe to repeat, again after each lost connection. A refusal raises Failure.
+
+        `command` looks `lane` or `models` up anew each time, since each connection has its own.
+        """
         while True:
             await self.attached
             with suppress(Disconnected):
                 return checked(await command())
 
     async def send(self, kind: InputKind, text: str, entry_id: str) -> None:
-        """Return once the input is durable. The id lets the worker ignore a second copy."""
+        """Return once the input is durable; on an idle lane it starts a run. The id marks a resent copy as such."""
         await self.insist(lambda: (self.lane.steer if kind == "steer" else self.lane.followUp)(text, entry_id))
+
+    def excuse_silence(self) -> None:
+        """Call before anything that stops the loop for long, or the server will take this presentation for dead."""
+        if self._peer:
+            self._peer.send({"kind": "call", "id": new_id(), "method": "sessions.suspend", "args": []})
+            self._peer.connection.flush()
 
     def switch_to_new_session(self) -> None:
         self.session_id, self._model = None, None
@@ -1080,9 +1103,9 @@ class Client:
         reason = await peer.closed
         if self.attached.done:
             self.attached = Future()
-        if self.session_id and self.state:
-            unused = not self.state["transcript"]  # Then it may have no journal, and its model is known only here.
-            model = self.state["configuration"]["model"]
+        if self.session_id and self.replica:
+            unused = not self.replica["transcript"]  # Then it may have no journal, and its model is known only here.
+            model = self.replica["configuration"]["model"]
             self._options["create"], self._model = unused, model if unused and model["modelId"] else None
         self.on_lost()
         return reason
@@ -1091,9 +1114,13 @@ class Client:
         os.umask(umask := os.umask(0o077))
         options: AttachOptions = {"protocol": PROTOCOL, "env": dict(os.environ), "umask": umask, **self._options}
         self._presentation_id = new_id()
-        self.session_id = await self.sessions.attach(self.session_id, self._cwd, self._presentation_id, options)
+        named = self.session_id
+        self.session_id = await self.sessions.attach(named, self._cwd, self._presentation_id, options)
+        if not named:
+            self._options["create"] = True  # Should the worker die now, the session has no journal yet.
         if self._model:
-            checked(await self.lane.setModel(self._model, True))
+            keep_default = True
+            checked(await self.lane.setModel(self._model, keep_default))
 
     async def _watch(self) -> None:
         """First attach and rebase are the same: take a new subscription, then drop the old one.
@@ -1119,48 +1146,54 @@ class Client:
             self.on_event(payload["event"])
 
     def _fold_models(self, event: ModelsEvent) -> None:
-        if event["type"] == "state" and self.state:
+        if event["type"] == "state" and self.replica:
             self.snapshot["models"] = event["state"]
         self.on_models(event)
 
 
 class Errand:
-    """One prompt, followed to its answer, as `-p` does. It goes by the replica, so a reconnection changes nothing."""
+    """One prompt, followed to its answer, as `-p` does. It goes by the replica, so a reconnection changes nothing.
 
-    def __init__(self, client: Client, on_event: Callable[[Event], None]) -> None:
+    With `on_event`, it passes the lane's events on, and stays until the `run_end`.
+    """
+
+    def __init__(self, client: Client, on_event: Callable[[Event], None] | None = None) -> None:
         self._client, self._pass_on = client, on_event
         self._id, self._text = new_id(), ""
-        self._entry: Entry | None = None  # The prompt, once it is in the transcript.
+        self._delivered = False  # The prompt is in the transcript.
         self._answer: Message | None = None
+        self._moved_on = False  # The run has gone on to someone else's prompt.
         self._changed: Future[None] = Future()
         self._last_event = ""
         client.on_snapshot, client.on_event = self._on_snapshot, self._on_event
 
     async def ask(self, text: str) -> Message:
+        await self._client.attached
         self._text = text
-        await self._client.send("followUp", text, self._id)  # On an idle lane, this starts a run.
+        await self._client.send("followUp", text, self._id)
         while not self._is_over():
             self._changed = Future()
             await self._changed
-        await self._withdraw()
-        result = self._client.snapshot["lane"].get("lastResult", {})
-        if self._last_event != "run_end" and not self._client.snapshot["lane"]["operation"]:  # Missed in an outage.
+        lane, pass_on, self._pass_on = self._client.snapshot["lane"], self._pass_on, None
+        result = lane.get("lastResult", {})
+        if pass_on and self._last_event != "run_end" and not lane["operation"]:  # It was missed in an outage.
             end: Event = {"type": "run_end", "lane": "main", "runId": result["operationId"], "status": result["status"]}
-            self._pass_on({**end, "error": result["error"]} if "error" in result else end)
+            pass_on({**end, "error": result["error"]} if "error" in result else end)
+        await self._withdraw()
         if self._answer and self._answer["stopReason"] in ("stop", "length"):
             return self._answer
         cause = (self._answer or {}).get("errorMessage") or result.get("error", {}).get("message")
         raise Failure(cause or "The run was aborted before it answered.")
 
     async def call_off(self) -> None:
-        """Leave nothing to resume later, and stop no one else's run."""
-        if not self._client.state:  # Nothing was sent.
+        """Leave nothing of this prompt to resume later, and disturb no one else's."""
+        if not self._text:
             return
         await self._client.send("followUp", self._text, self._id)  # Settles whether it arrived.
         await self._withdraw()
-        operation = self._client.snapshot["lane"]["operation"]
-        if operation and self._entry and operation["fromTipId"] == self._entry["parentId"]:
-            await self._client.insist(lambda: self._client.lane.abort())
+        if self._delivered and not self._answer and self._client.snapshot["lane"]["operation"]:
+            keep_queued = True
+            await self._client.insist(lambda: self._client.lane.abort(keep_queued))
 
     def _is_queued(self) -> bool:
         return any(queued["entryId"] == self._id for queued in self._client.snapshot["lane"]["queues"])
@@ -1172,19 +1205,21 @@ class Errand:
     def _is_over(self) -> bool:
         lane = self._client.snapshot["lane"]
         if lane["operation"]:
-            return not self._entry and not self._is_queued()  # Someone took it off the queue.
-        return not self._is_queued() or run_failed(lane)
+            taken_back = not self._delivered and not self._is_queued()
+            return taken_back or (self._moved_on and not self._pass_on)
+        return not self._is_queued() or is_stalled(lane)
 
     def _on_snapshot(self) -> None:
         transcript = self._client.snapshot["lane"]["transcript"]
         if any(entry["id"] == self._id for entry in transcript):
-            self._entry = None  # Find it again, so that nothing before it is taken for the answer.
+            self._delivered = False  # Find it again, so that nothing before it is taken for the answer.
         for entry in transcript:
             self._see(entry)
         self._changed.resolve(None)
 
     def _on_event(self, event: Event) -> None:
-        self._pass_on(event)
+        if self._pass_on:
+            self._pass_on(event)
         self._last_event = event["type"]
         if "entry" in event:
             self._see(event["entry"])
@@ -1193,6 +1228,8 @@ class Errand:
     def _see(self, entry: Entry) -> None:
         message = entry.get("message", {})
         if entry["id"] == self._id:
-            self._entry = entry
-        elif self._entry and not self._answer and message.get("role") == "assistant" and not calls_of(message):
+            self._delivered = True
+        elif self._delivered and self._answer:
+            self._moved_on = self._moved_on or message.get("role") == "user"
+        elif self._delivered and message.get("role") == "assistant" and not calls_of(message):
             self._answer = message

@@ -14,6 +14,7 @@ import os
 import re
 import signal
 import socket
+import stat
 import zlib
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -68,7 +69,7 @@ def journals(cwd: str | None) -> list[os.DirEntry[str]]:
     return [file for folder in folders for file in files_in(folder) if file.name.endswith(".jsonl") and file.is_file()]
 
 
-def describe(journal: os.DirEntry[str], cwd: str | None) -> SessionInfo:
+def session_info(journal: os.DirEntry[str], cwd: str | None) -> SessionInfo:
     """`cwd` is the asker's directory. It stands in for a damaged header's, if the folder agrees."""
     used = journal.stat().st_mtime_ns // 1_000_000
     info: SessionInfo = {
@@ -91,7 +92,7 @@ def describe(journal: os.DirEntry[str], cwd: str | None) -> SessionInfo:
 def stored_sessions(cwd: str | None) -> Iterator[SessionInfo]:
     """Most recently used first. Lazy, so that `--continue` opens one file however many there are."""
     for journal in sorted(journals(cwd), key=lambda file: file.stat().st_mtime_ns, reverse=True):
-        if journal.stat().st_size and (info := describe(journal, cwd))["cwd"] == (cwd or info["cwd"]):
+        if journal.stat().st_size and (info := session_info(journal, cwd))["cwd"] == (cwd or info["cwd"]):
             yield info
 
 
@@ -117,8 +118,9 @@ if TYPE_CHECKING:
 
 def spawn_worker(options: AttachOptions) -> Process:
     """With the interpreter, environment and umask of the presentation that asked for it."""
+    log = open_log()
     (reader, its_stdout), (its_stdin, writer) = os.pipe(), os.pipe()
-    stdio, own_umask = (its_stdin, its_stdout, open_log()), os.umask(0o077)
+    stdio, own_umask = (its_stdin, its_stdout, log), os.umask(0o077)
     try:
         os.umask(options.get("umask", own_umask))
         actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
@@ -134,10 +136,10 @@ def spawn_worker(options: AttachOptions) -> Process:
             os.close(fd)
 
 
-def reap(pid: int) -> bool:
+def reap(pid: int, wait: bool = False) -> bool:
     """Says whether the process is gone. One that had a head start is not a child, so it can only be probed."""
     try:
-        return os.waitpid(pid, os.WNOHANG) != (0, 0)
+        return os.waitpid(pid, 0 if wait else os.WNOHANG) != (0, 0)
     except ChildProcessError:
         with suppress(OSError):
             os.kill(pid, 0)
@@ -151,7 +153,7 @@ def read_log() -> bytes:
     return b""
 
 
-class Worker:
+class WorkerProcess:
     """One session's process, and the presentations attached to it."""
 
     def __init__(self, loop: Loop, session: SessionInfo, process: Process) -> None:
@@ -218,10 +220,12 @@ class Catalog:
 class Presentation(Catalog):
     """One connection to the socket: its own `sessions` service, and its route to a worker."""
 
-    def __init__(self, peer: Peer, worker_for: Callable[[str | None, str, AttachOptions], Worker], loop: Loop) -> None:
+    def __init__(
+        self, peer: Peer, worker_for: Callable[[str | None, str, AttachOptions], WorkerProcess], loop: Loop
+    ) -> None:
         self.peer = peer
         self.id = ""
-        self.worker: Worker | None = None
+        self.worker: WorkerProcess | None = None
         self.invites_others = False
         self._worker_for, self._loop = worker_for, loop
         peer.provide(SESSIONS, self)
@@ -274,7 +278,7 @@ class Presentation(Catalog):
         else:
             worker.peer.close()
 
-    async def _detach(self, worker: Worker) -> None:
+    async def _detach(self, worker: WorkerProcess) -> None:
         with suppress(Failure):
             await worker.peer.use(WORKER).detach(self.id)
 
@@ -286,7 +290,7 @@ class Server:
         self.retired: Future[None] = Future()
         self._loop, self._listener = loop, listener
         self._worker_command, self._spare = worker_command, spare
-        self._workers: dict[str, Worker] = {}
+        self._workers: dict[str, WorkerProcess] = {}
         self._connections = 0
         self._retirement = self._schedule_retirement()
         self._listen()
@@ -317,11 +321,11 @@ class Server:
         if not self._connections:
             self._retirement = self._schedule_retirement()
 
-    def _worker_for(self, session_id: str | None, cwd: str, options: AttachOptions) -> Worker:
+    def _worker_for(self, session_id: str | None, cwd: str, options: AttachOptions) -> WorkerProcess:
         try:
             session = self._choose(cwd, options) if session_id is None else self._find(session_id, cwd, options)
             if session["id"] not in self._workers:
-                worker = self._workers[session["id"]] = Worker(self._loop, session, self._process_for(options))
+                worker = self._workers[session["id"]] = WorkerProcess(self._loop, session, self._process_for(options))
                 worker.peer.provide(SESSIONS, Catalog())
                 self._loop.spawn(worker.supervise(forget=lambda: self._workers.pop(session["id"])))
         except OSError as error:
@@ -348,7 +352,7 @@ class Server:
             return self._workers[prefix].session
         if not re.fullmatch(r"[\w-]{1,64}", prefix):  # With `create` it would become a file name.
             raise Failure(f"No session {prefix[:80]!r}: that is not a session id. `mini --list` shows them.")
-        stored = [describe(journal, cwd) for journal in journals(None) if journal.name.startswith(prefix)]
+        stored = [session_info(journal, cwd) for journal in journals(None) if journal.name.startswith(prefix)]
         live = [worker.session for name, worker in self._workers.items() if name.startswith(prefix)]
         matches = {session["id"]: session for session in stored + live}
         if not matches and options.get("create"):
@@ -376,8 +380,8 @@ def elect() -> tuple[int, socket.socket] | None:
         except BlockingIOError:
             os.close(lock)
             return None
-        if os.stat(state_path()).st_mode & 0o1077 not in (0, 0o1077):  # Leave a shared folder like /tmp alone.
-            os.chmod(state_path(), 0o700)
+        if (mode := os.stat(state_path()).st_mode) & 0o077 and not mode & stat.S_ISVTX:  # Never a folder like /tmp.
+            os.chmod(state_path(), mode & 0o700)
         with suppress(FileNotFoundError):
             os.unlink(state_path("mini.sock"))
         listener = socket.socket(socket.AF_UNIX)
@@ -428,7 +432,7 @@ def start_detached(worker_command: list[str], spare: Process | None) -> bool:
     if middle := os.fork():
         os.close(lock)
         listener.close()
-        os.waitpid(middle, 0)
+        reap(middle, wait=True)
         return True
     try:
         os.setsid()

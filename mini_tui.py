@@ -1,6 +1,7 @@
 """The view: a curses presentation. The screen is a function of the replica and of local state (draft, scroll, dialog).
 
-Everything down to `Screen` is pure: text in, rows out. To follow a prompt, start at `App._read_keys`.
+Nothing down to `Screen` touches the terminal: text goes in, and rows come out.
+To follow a prompt, start at `App._read_keys`.
 
 Sections, each using only those above it:
     Cells, Pieces, Markdown, Transcript, Keys, Editor, Dialogs, Screen, Terminal, App, main
@@ -31,11 +32,12 @@ from mini_proto import (
     checked,
     context_tokens,
     decode_text,
+    is_stalled,
+    messages_of,
     new_id,
     now_ms,
     open_private,
     printable,
-    run_failed,
     state_path,
     text_of,
 )
@@ -186,7 +188,7 @@ def wrapped(piece: Piece, width: int) -> list[Row]:
 
 def one_row(piece: Piece, width: int) -> list[Row]:
     note = shorten(visible(piece.note), width // 2)
-    text = shorten(visible(piece.text[: 4 * width + 100]), width - width_of(note) - 2 * bool(note))
+    text = shorten(visible(piece.text[: 4 * width + 100]), width - width_of(note) - 2 if note else width)
     padding = " " * (width - width_of(text) - width_of(note))
     return [[(text, piece.style), (padding, PLAIN), (note, DIM)] if note else [(text, piece.style)]]
 
@@ -220,8 +222,8 @@ def plain_pieces(text: str, style: int = PLAIN, lead: str = "", lead_style: int 
 INLINE = (
     r"\\(?P<escaped>[\\`*_|\[\]#~])"
     r"|(?P<ticks>`+)(?P<code>[^`].*?)(?P=ticks)(?!`)"
-    r"|\*\*(?P<bold>[^\s*].*?(?<=\S)|\*[^\s*].*?\*)\*\*(?!\*)"
-    r"|(?<![\w*])\*(?P<italic>[^\s*](?:.*?[^\s*])??)\*(?![\w*])"
+    r"|(?<![A-Za-z0-9/])\*\*(?P<bold>(?![\s*])(?:`[^`]*`|[^`])+?(?<![\s(])|\*[^\s*].*?\*)\*\*(?!\*)"
+    r"|(?<![\w*/])\*(?P<italic>[^\s*](?:.*?[^\s*])??)\*(?![\w*])"
     r"|(?<!\w)__(?P<low_bold>[^\s_]+ [^_]*)__(?!\w)"  # One word in double underscores is likelier to be Python.
     r"|(?<!\w)_(?P<low_italic>[^\s_](?:[^_]*[^\s_])?)_(?!\w)"
     r"|~~(?P<struck>[^~]+)~~"
@@ -233,7 +235,9 @@ KEYWORDS = (
     "false False fi finally fn for from func function if impl import in interface let match mut new nil None not null "
     "or package pub raise return static struct switch then throw true True try type use var void while with yield"
 )
-CODE_TOKEN = r"""(?P<comment>(?<!\S)(?:#|//|--)(?: .*|$))|(?P<string>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|\w+"""
+CODE_TOKEN = r"""(?P<comment>(?<!\S)(?:MARK)(?: .*|$))|(?P<string>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|\w+"""
+COMMENT_MARKS = {"python": "#", "py": "#", "sql": "--", "lua": "--", "haskell": "--"}
+FENCE = r"(?:[-*+] |\d+[.)] )?(```+|~~~+)\s*([^`]*)"  # It may open on a list marker's line.
 TABLE_RULE = r"[ |:]*-[- |:]*"
 
 
@@ -253,7 +257,8 @@ def inline(text: str, style: int, depth: int = 0) -> Row:
             spans += inline(found[kind], style | EMPHASIS[kind], depth + 1)
         elif kind == "url":
             spans += inline(found["label"], tinted(style, BLUE) | UNDERLINE, depth + 1)
-            spans += [(f" ({found['url']})", DIM)] * (found["url"] != found["label"])
+            if found["url"] != found["label"]:
+                spans.append((f" ({found['url']})", DIM))
         else:
             spans.append((found[kind], tinted(style, CYAN) if kind == "code" else style))
     return [*spans, (text[at:], style)]
@@ -265,10 +270,11 @@ def prose(piece: Piece, width: int) -> list[Row]:
 
 def code(piece: Piece, width: int) -> list[Row]:
     """One rough rule colours every language: comments, strings, numbers and common keywords."""
-    text, spans, at = visible(piece.text), [], 0
-    if piece.note == "diff":
-        return wrap([(text, tinted(piece.style, {"+": GREEN, "-": RED}.get(text[:1], PLAIN)))], width, False)
-    for found in re.finditer(CODE_TOKEN, text) if piece.note not in ("", "text", "markdown", "md") else ():
+    text, language, spans, at = visible(piece.text), piece.note, [], 0
+    if language == "diff":
+        return wrap([(text, tinted(piece.style, {"+": GREEN, "-": RED}.get(text[:1], PLAIN)))], width, at_spaces=False)
+    token = CODE_TOKEN.replace("MARK", COMMENT_MARKS.get(language, "#|//"))
+    for found in re.finditer(token, text) if language not in ("", "text", "markdown", "md") else ():
         word = YELLOW if found[0].isdigit() else MAGENTA if f" {found[0]} " in f" {KEYWORDS} " else PLAIN
         if style := {"comment": DIM, "string": GREEN}.get(found.lastgroup or "", word):
             spans += [(text[at : found.start()], piece.style), (found[0], tinted(piece.style, style))]
@@ -280,30 +286,31 @@ def ruler(piece: Piece, width: int) -> list[Row]:
     return [[("─" * min(width, 40), DIM)]]
 
 
+def table_cells(line: str, style: int) -> list[Row]:
+    cells = re.split(r"(?<!\\)\|", line.removeprefix("|").removesuffix("|"))
+    return [inline(cell.strip().replace("\\|", "|"), style) for cell in cells]
+
+
 def table(piece: Piece, width: int) -> list[Row]:
+    """The widest columns give way first, and their cells wrap."""
     lines = [visible(line).strip() for line in piece.text.split("\n")]
-    has_head = len(lines) > 1 and bool(re.fullmatch(TABLE_RULE, lines[1]))
-    sides = lines.pop(1).strip("|").split("|") if has_head else []
-    grid = [
-        [inline(cell.strip(), piece.style | BOLD * (has_head and not n)) for cell in re.split(r"(?<!\\)\|", line)]
-        for n, line in enumerate(line.removeprefix("|").removesuffix("|") for line in lines)
-    ]
+    rules = lines.pop(1).strip("|").split("|") if len(lines) > 1 and re.fullmatch(TABLE_RULE, lines[1]) else []
+    to_right = {column for column, rule in enumerate(rules) if re.fullmatch(r" *-+: *", rule)}
+    grid = [table_cells(line, piece.style | BOLD if rules and not n else piece.style) for n, line in enumerate(lines)]
     widths = [max(map(row_width, column)) for column in itertools.zip_longest(*grid, fillvalue=[])]
     if (room := width - 3 * (len(widths) - 1)) < 4 * len(widths):
         return [row for line in lines for row in wrap(inline(line, piece.style), width)]
     cap = next(cap for cap in range(room, 0, -1) if sum(min(cap, each) for each in widths) <= room)
     widths = [max(1, min(cap, each)) for each in widths]
-    to_right = [side.strip().endswith(":") and not side.strip().startswith(":") for side in sides] + [False] * len(
-        widths
-    )
     rows: list[Row] = []
     for n, line in enumerate(grid):
         for parts in itertools.zip_longest(*map(wrap, line, widths), fillvalue=[]):
-            rows.append(row := [])
-            for column, part in enumerate(clip(part, each) for part, each in zip(parts, widths, strict=False)):
-                padding = [(" " * (widths[column] - row_width(part)), PLAIN)]
-                row += [(" │ " * bool(column), DIM), *(padding + part if to_right[column] else part + padding)]
-        if has_head and not n:
+            row: Row = []
+            for column, part in enumerate(map(clip, parts, widths)):
+                padding = (" " * (widths[column] - row_width(part)), PLAIN)
+                row += [(" │ ", DIM), padding, *part] if column in to_right else [(" │ ", DIM), *part, padding]
+            rows.append(row[1:])
+        if rules and not n:
             rows.append([("─┼─".join("─" * each for each in widths), DIM)])
     return rows
 
@@ -335,7 +342,8 @@ class Markdown:
         self._states: list[tuple[int, str, str]] = [(0, "", "")]  # Before each piece: offset, open fence, language.
 
     def update(self, text: str) -> list[Piece]:
-        del self._pieces[-2:], self._states[len(self._pieces) + 1 :]
+        del self._pieces[-2:]
+        del self._states[len(self._pieces) + 1 :]
         while self._states[-1][0] < len(text):
             piece, state = self._next(text, *self._states[-1])
             blank = not piece.text and not piece.lead and piece.draw is prose
@@ -351,8 +359,9 @@ class Markdown:
             return Piece(no_rows), (end, "", "")
         if fence:
             return Piece(code, line, self._style, "  ", note=language), (end, fence, language)
-        if body.startswith(("```", "~~~")) and "`" not in (info := body.lstrip(body[0])):
-            return Piece(no_rows), (end, body.removesuffix(info), info.strip().lower())
+        if ("```" in body or "~~~" in body) and (opening := re.fullmatch(FENCE, body)):
+            follows_code = text.endswith(("```\n", "~~~\n"), 0, start)
+            return BLANK if follows_code else Piece(no_rows), (end, opening[1], opening[2].lower())
         if body.startswith("|") or ("|" in body and re.fullmatch(TABLE_RULE, line_at(text, end)[0])):
             while end - start < 3 * PIECE_CHARACTERS and "|" in (below := line_at(text, end))[0]:
                 end = below[1]
@@ -363,11 +372,12 @@ class Markdown:
 # --- Transcript ---
 
 FOLDED_OUTPUT_LINES, FOLDED_DIFF_LINES, FOLDED_PROMPT_LINES = 5, 30, 20
+STOP_REMARKS = {"length": "Cut short at the model's output limit.", "aborted": "Aborted."}
 WELCOME = [BLANK, Piece(one_row, "type a request, or /help", DIM, "mini  ", CYAN | BOLD)]
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def duration(milliseconds: int) -> str:
@@ -408,23 +418,26 @@ def assistant_pieces(message: Message, parsers: dict[int, Markdown]) -> list[Pie
             pieces += [BLANK, Piece(one_row, f"{block['name']} …", DIM, "○ ", DIM)]
     if stop == "error":
         pieces += problem(message.get("errorMessage", "The request failed."))
-    return pieces + (remark("Cut short at the model's output limit.", YELLOW) if stop == "length" else [])
+    if stop in STOP_REMARKS:
+        pieces += remark(STOP_REMARKS[stop], YELLOW, "■ ")
+    return pieces
 
 
 def call_pieces(name: str, arguments: Json, mark: Span, note: str, unfolded: bool) -> list[Piece]:
     subject = str(arguments.get("command") or arguments.get("path") or "").strip()
     subject += f":{arguments['offset']}" if arguments.get("offset") else ""
     first, _, rest = subject.partition("\n")
-    head = Piece(one_row, first + " …" * bool(rest), PLAIN, f"{mark[0]} {visible(name[:30])} ", mark[1] | BOLD, note)
+    lead = f"{mark[0]} {visible(name[:30])} "
+    head = Piece(one_row, f"{first} …" if rest else first, PLAIN, lead, mark[1] | BOLD, note)
     return [BLANK, head, *(plain_pieces(subject, PLAIN, "  $ ", DIM) if unfolded and name == "bash" else ())]
 
 
 def output_pieces(text: str, style: int, unfolded: bool) -> list[Piece]:
     if unfolded:
         return list(plain_pieces(text, style, TAB))
-    lines = text.rstrip("\n").rsplit("\n", FOLDED_OUTPUT_LINES)[-FOLDED_OUTPUT_LINES:]
-    hidden = text.rstrip("\n").count("\n") + 1 - len(lines)
-    return fold_mark(hidden) + [Piece(one_row, line, style, TAB) for line in lines if text]
+    lines = text.rstrip("\n").split("\n") if text else []
+    hidden = len(lines) - FOLDED_OUTPUT_LINES if len(lines) > FOLDED_OUTPUT_LINES + 1 else 0  # The mark takes a row.
+    return fold_mark(hidden) + [Piece(one_row, line, style, TAB) for line in lines[hidden:]]
 
 
 def diff_pieces(diff: str, unfolded: bool) -> list[Piece]:
@@ -447,10 +460,8 @@ def result_pieces(result: Message, arguments: Json, unfolded: bool) -> list[Piec
         added, removed = (f"\n{details['diff']}".count(f"\n{sign}") for sign in "+-")
         note, body = f"+{added} -{removed}", diff_pieces(details["diff"], unfolded)
     elif name in ("read", "write"):
-        content = str(arguments.get("content", text))
-        lines = content.count("\n") + (not content.endswith("\n") and "\n[Line" not in content[-200:])
-        note = "image" if len(result["content"]) > 1 else count(lines, "line")
-        body = output_pieces(content, DIM, True) if unfolded else []
+        note = count(details["lines"], "line") if "lines" in details else "image"
+        body = output_pieces(str(arguments.get("content", text)), DIM, unfolded) if unfolded else []
     else:
         body = output_pieces(text, DIM, unfolded)
     if "repeated" in details:
@@ -479,9 +490,8 @@ def entry_pieces(transcript: list[Entry], index: int, unfolded: bool) -> list[Pi
     if entry["type"] == "message":
         earlier = (transcript[at]["message"] for at in range(index - 1, -1, -1) if "message" in transcript[at])
         return message_pieces(entry["message"], earlier, unfolded)
-    heading = f"Compacted from {round_figure(entry['tokensBefore'])} tokens" + " · ctrl+o for the summary" * (
-        not unfolded
-    )
+    heading = f"Compacted from {round_figure(entry['tokensBefore'])} tokens"
+    heading += "" if unfolded else " · ctrl+o shows the summary"
     pieces, tail = remark(heading, MAGENTA, "◆ "), entry["retainedTail"]
     pieces += Markdown(DIM).update(entry["summary"]) if unfolded else []
     for at, message in enumerate(tail):
@@ -490,13 +500,17 @@ def entry_pieces(transcript: list[Entry], index: int, unfolded: bool) -> list[Pi
 
 
 def ending_pieces(lane: LaneState) -> list[Piece]:
-    """How the last operation ended, where the entries do not say."""
-    result, last = lane.get("lastResult", {}), lane["transcript"][-1].get("message", {}) if lane["transcript"] else {}
+    """How the last operation ended, where its entries do not say."""
+    result = lane.get("lastResult")
+    if not result or result["tipId"] != lane["tipId"]:
+        return []
+    last = lane["transcript"][-1].get("message", {}) if lane["transcript"] else {}
     pieces = remark("This run was interrupted, and resumed from its journal.", DIM, "↻ ") if "resumed" in result else []
-    if result.get("status") == "aborted":
-        return pieces + remark("Aborted.", YELLOW, "■ ")
-    error = result.get("error", {}).get("message")
-    return pieces + (problem(error) if error and error != last.get("errorMessage") else [])
+    if result["status"] == "aborted" and last.get("stopReason") != "aborted":
+        pieces += remark(STOP_REMARKS["aborted"], YELLOW, "■ ")
+    if "error" in result and result["error"]["message"] != last.get("errorMessage"):
+        pieces += problem(result["error"]["message"])
+    return pieces
 
 
 class Transcript:
@@ -526,9 +540,12 @@ class Transcript:
             items = range(min(start[0], last), last + 1 if step > 0 else -2, step)
             return list(itertools.islice(rows_from(start, items, pieces, width), limit))
 
-        if scroll and (passed := walk(self.anchor or self._top, 1 if scroll > 0 else -1, abs(scroll) + (scroll > 0))):
-            self.anchor = passed[-1][0]
-        if not self.anchor or len(found := walk(self.anchor, 1, height + 1)) <= height:
+        if scroll:
+            start = self.anchor or self._top
+            passed = walk(start, 1, scroll + 1) if scroll > 0 else walk(start, -1, -scroll)
+            self.anchor = passed[-1][0] if passed else self.anchor
+        found = walk(self.anchor, 1, height + 1) if self.anchor else []
+        if len(found) <= height:  # The end is in view, so follow it.
             self.anchor, found = None, walk((last + 1, 0, 0), -1, height)[::-1]
         self._top = found[0][0] if found else self._top
         return [row for _, row in found[:height]]
@@ -573,7 +590,8 @@ def rows_from(
         for number in numbers[:: items.step]:
             rows = layout(own[number], width)
             for n in range(len(rows))[:: items.step]:
-                if ((position := (item, number, n)) >= start) == down:
+                position = item, number, n
+                if position >= start if down else position < start:
                     yield position, rows[n]
 
 
@@ -582,7 +600,9 @@ def rows_from(
 PASTE_START, PASTE_END = "\x1b[200~", "\x1b[201~"
 TOKEN = r"(?s)\x1b\[M...|\x1b\[\[.|\x1b?\x1b\[[0-?]*[ -/]*[@-~]|\x1bO[A-Za-z]|\x1b[^\x1b]?|[^\0-\x1f\x7f]+|."
 UNFINISHED = r"(?s)\x1b\x1b?(\[[0-?]*[ -/]*|O|\[\[|\[M.{0,2})?"
-CONTROL_KEYS = {9: "tab", 13: "enter", 27: "escape", 8: "backspace", 127: "backspace", 57414: "enter"}
+CONTROL_KEYS = {9: "tab", 13: "enter", 27: "escape", 8: "backspace", 127: "backspace"}
+KEYPAD = ["enter", "", "", "left", "right", "up", "down", "pageup", "pagedown", "home", "end", "", "delete"]
+NUMBERED_KEYS = CONTROL_KEYS | dict(enumerate(KEYPAD, 57414))  # As kitty numbers them.
 LETTER_KEYS = {"A": "up", "B": "down", "C": "right", "D": "left", "H": "home", "F": "end", "Z": "shift+tab"}
 TILDE_KEYS = {1: "home", 7: "home", 4: "end", 8: "end", 3: "delete", 5: "pageup", 6: "pagedown"}
 WHEEL = {64: "wheelup", 65: "wheeldown"}
@@ -601,7 +621,9 @@ def modified(name: str, modifiers: int) -> Key:
 def key_of(token: str) -> Key:
     if token[0] != "\x1b" or len(token) == 1:
         first = ord(token[0])
-        return Key("text", token) if 32 <= first != 127 else Key(CONTROL_KEYS.get(first) or f"ctrl+{chr(first + 96)}")
+        if first in CONTROL_KEYS:
+            return Key(CONTROL_KEYS[first])
+        return Key("text", token) if first >= 32 else Key(f"ctrl+{chr(first + 96)}")
     if len(token) == 2 or token[1] == "\x1b":
         inner = key_of(token[1:])
         return Key(f"alt+{inner.text or inner.name}")
@@ -609,11 +631,9 @@ def key_of(token: str) -> Key:
         return Key("")
     if token.startswith("\x1b[M") and len(token) == 6:  # A mouse report in the old encoding.
         return Key(WHEEL.get(ord(token[3]) - 32, ""))
-    numbers = [
-        int(part) if part.isdecimal() else 1
-        for part in (p[:9].partition(":")[0] for p in token[2:-1].strip("<").split(";"))
-    ]
-    first, modifiers, third = [*numbers, 1, 1][:3]
+    # Kitty ends a key's number with ":" and that of the same key on a Latin layout, so that Ctrl+C works on any.
+    fields = [field.rpartition(":")[2][:9] for field in token[2:-1].strip("<").split(";")]
+    first, modifiers, third = [*(int(field) if field.isdecimal() else 1 for field in fields), 1, 1][:3]
     if token[2] == "<":
         return Key(WHEEL.get(first, ""))
     if token[-1] == "u" or (token[-1] == "~" and first == 27):  # Kitty's and xterm's forms for a key with modifiers.
@@ -621,7 +641,7 @@ def key_of(token: str) -> Key:
         character = chr(point) if 32 <= point < 0xD800 and point != 127 else ""
         if character and not (modifiers - 1) & 6:
             return Key("text", character)
-        return modified(CONTROL_KEYS.get(point, character), modifiers)
+        return modified(NUMBERED_KEYS.get(point, character.lower()), modifiers)
     return modified(TILDE_KEYS.get(first, "") if token[-1] == "~" else LETTER_KEYS.get(token[-1], ""), modifiers)
 
 
@@ -634,9 +654,13 @@ class KeyDecoder:
         self._paste: list[str] | None = None
 
     @property
-    def patience(self) -> float:
-        """How many seconds to wait for more, before feeding nothing; 0 if nothing is unfinished."""
-        return 5 if self._paste is not None else 0.5 if len(self._pending) > 2 else 0.03 * bool(self._pending)
+    def wait_s(self) -> float | None:
+        """If something is unfinished: how long to wait for the rest, before feeding b"" to give up on it."""
+        if self._paste is not None:
+            return 5
+        if self._pending:
+            return 0.03 if len(self._pending) <= 2 else 0.5  # It may be a key by itself, or it cannot be.
+        return None
 
     def feed(self, data: bytes) -> list[Key]:
         text, keys, at = self._pending + self._decode(data), [], 0
@@ -678,17 +702,21 @@ class Editor:
         self.text, self.cursor = text, len(text)
         self.history: list[str] = []
         self._recalled = 0  # How far back in the history.
-        self._set_aside = self._cut = ""
+        self._edited: dict[int, str] = {}  # What was in the editor when it moved on, by how far back that was.
+        self._cut = ""
+        self._after_cut: object = None  # The text and cursor that the last cut left.
         self._width, self._top = 80, 0
 
     def set(self, text: str) -> None:
         self.text, self.cursor = text, len(text)
 
     def take(self) -> str:
-        text, self._recalled = self.text, 0
+        """Sending an earlier prompt brings back the draft that was set aside for it."""
+        text = self.text
         if text.strip() and text not in self.history[-1:]:
             self.history.append(text)
-        self.set("")
+        self.set(self._edited.get(0, "") if self._recalled else "")
+        self._recalled, self._edited = 0, {}
         return text
 
     def insert(self, text: str) -> None:
@@ -704,7 +732,11 @@ class Editor:
         return deleted
 
     def cut(self, to: int) -> None:
-        self._cut = self.delete(to) or self._cut
+        """Cuts in a row add up."""
+        earlier, backwards = self._cut if self._after_cut == (self.text, self.cursor) else "", to < self.cursor
+        if deleted := self.delete(to):
+            self._cut = deleted + earlier if backwards else earlier + deleted
+        self._after_cut = self.text, self.cursor
 
     def yank(self) -> None:
         self.insert(self._cut)
@@ -717,9 +749,9 @@ class Editor:
         return at
 
     def word(self, step: int, is_inside: Callable[[str], bool] = str.isalnum) -> int:
-        at, behind = self.cursor, step < 0
+        at, look = self.cursor, min(step, 0)  # Going left, the character that counts is the one before.
         for inside in (False, True):
-            while 0 <= at - behind < len(self.text) and is_inside(self.text[at - behind]) == inside:
+            while 0 <= at + look < len(self.text) and is_inside(self.text[at + look]) == inside:
                 at += step
         return at
 
@@ -734,12 +766,13 @@ class Editor:
         rows, here = self._rows()
         if 0 <= here + step < len(rows):
             start, end = rows[here + step]
-            wraps = end < len(self.text) and self.text[end] != "\n"
-            self.cursor = min(fit(self.text, start, width_of(self.text[rows[here][0] : self.cursor])), end - wraps)
+            if self.text[end : end + 1] not in ("", "\n"):  # The end of a wrapped row is the start of the next.
+                end -= 1
+            self.cursor = min(fit(self.text, start, width_of(self.text[rows[here][0] : self.cursor])), end)
         elif 0 <= self._recalled - step <= len(self.history):
-            self._set_aside = self._set_aside if self._recalled else self.text
+            self._edited[self._recalled] = self.text
             self._recalled -= step
-            self.set(self.history[-self._recalled] if self._recalled else self._set_aside)
+            self.set(self._edited[self._recalled] if self._recalled in self._edited else self.history[-self._recalled])
 
     def _rows(self) -> tuple[list[tuple[int, int]], int]:
         """The bounds of the rows around the cursor, and which of them it is on."""
@@ -805,10 +838,18 @@ def path_completions(word: str, cwd: str) -> list[str]:
     folder, slash, start = word.rpartition("/")
     try:
         with os.scandir(os.path.join(cwd, os.path.expanduser(folder + slash))) as files:
-            names = [file.name + "/" * file.is_dir() for file in files if file.name.startswith(start)]
+            names = [f"{file.name}/" if file.is_dir() else file.name for file in files if file.name.startswith(start)]
     except (OSError, ValueError):
         return []
     return sorted(folder + slash + name for name in names if start or not name.startswith("."))
+
+
+def completions(before: str, cwd: str) -> tuple[str, list[str]]:
+    """The path at the end of `before`, and what it could become. A name may hold spaces: the longest fit counts."""
+    for start in [0, *(found.end() for found in re.finditer(r"[\s\"'`(@]", before))][-8:]:
+        if options := path_completions(before[start:], cwd):
+            return before[start:], options
+    return "", []
 
 
 # --- Dialogs ---
@@ -866,13 +907,14 @@ def model_choices(snapshot: Snapshot, typed: str) -> list[Choice]:
     current, choices = snapshot["lane"]["configuration"]["model"], []
     for model in snapshot["models"]["models"]:
         ref = {"provider": model["provider"], "modelId": model["modelId"]}
-        note = "current · " * (ref == current) + round_figure(model["contextWindow"])
-        choices.append((f"{ref['provider']}/{ref['modelId']}", note, ref))
+        size = round_figure(model["contextWindow"])
+        choices.append((f"{ref['provider']}/{ref['modelId']}", f"current · {size}" if ref == current else size, ref))
+    choices.sort(key=lambda choice: (choice[0] != typed, choice[2] != current))
     provider, _, name = typed.partition("/")
     known = any(account["id"] == provider for account in snapshot["models"]["accounts"])
     if known and name and " " not in name and all(typed != label for label, _, _ in choices):
         choices.append((typed, "not listed", {"provider": provider, "modelId": name}))
-    return sorted(choices, key=lambda choice: (choice[0] != typed, choice[2] != current))
+    return choices
 
 
 def login_choice(account: Json) -> Choice:
@@ -903,15 +945,12 @@ def status_of(operation: Operation | None, now: int) -> Span:
         wait = duration(retry["nextAttemptAt"] - now + 999)
         return f"retry {retry['attempt']} of {retry['maxAttempts']} in {wait} · esc aborts", YELLOW
     doing = "compacting" if operation["kind"] == "compaction" or operation.get("compacting") else "working"
-    return (
-        f"{'resumed · ' * ('resumed' in operation)}{doing} {duration(now - operation['startedAt'])} · esc aborts",
-        CYAN,
-    )
+    status = f"{doing} {duration(now - operation['startedAt'])} · esc aborts"
+    return f"resumed · {status}" if "resumed" in operation else status, CYAN
 
 
 def rule(width: int, label: Span = ("", DIM), right: str = "") -> Row:
-    left = [(" ─", DIM), (f" {visible(label[0])} " * bool(label[0]), label[1])]
-    right = f" {right} ─" * bool(right)
+    left = [(" ─", DIM), (f" {visible(label[0])} " if label[0] else "", label[1])]
     return [*left, ("─" * (width - 1 - row_width(left) - len(right)) + right, DIM)]
 
 
@@ -928,10 +967,9 @@ def footer(snapshot: Snapshot, context: int, width: int) -> Row:
     facts = [
         (visible(ref["modelId"]) or "no model: /login", PLAIN),
         (f" · {visible(str(level))}   " if ref["modelId"] else "   ", DIM),
-        (
-            f"context {f'{context / window:.0%}' if window else round_figure(context)}",
-            YELLOW if context > 0.7 * window > 0 else DIM,
-        ),
+        (f"context {context / window:.0%}", YELLOW if context > 0.7 * window else DIM)
+        if window
+        else (f"context {round_figure(context)} tokens", DIM),
         (f"   ↑{round_figure(sent)} ↓{round_figure(usage.get('output', 0))}", DIM),
     ]
     home, cwd = os.environ.get("HOME", "").rstrip("/"), snapshot["cwd"]
@@ -968,25 +1006,27 @@ class Screen:
         label = status_of(lane["operation"], now) if self.connected else ("reconnecting", YELLOW)
         label = (f"{dialog.title} · esc cancels", BOLD) if dialog else label
         above += [[]] * (room - len(above)) + waiting
-        above += [rule(width, label, "more below · pgdn" * bool(self.transcript.anchor))] if height > 1 else []
+        above += [rule(width, label, " more below · pgdn ─" if self.transcript.anchor else "")] if height > 1 else []
         rest = [clip(each, width) for each in (*above[room:], *typed, *below)]
         return (above[:room] + rest)[:height], (len(above) + row, min(column, width - 1))
 
     def _waiting(self, lane: LaneState, width: int) -> list[Row]:
         kinds = {"steer": "[steer] ", "followUp": "[follow-up] "}
         texts = [(kinds[queued["kind"]], text_of(queued["message"])) for queued in lane["queues"][:5]]
-        texts += [("… ", f"{len(lane['queues']) - 5} more")] * (len(lane["queues"]) > 5)
+        if len(lane["queues"]) > 5:
+            texts.append(("… ", f"{len(lane['queues']) - 5} more"))
         texts += [("[sending] ", text) for text in self.unsent.values() if not self.connected]
         pieces = [Piece(one_row, text[:500], DIM, lead, YELLOW) for lead, text in texts]
-        pieces += [Piece(one_row, self.hint, DIM)] * bool(self.hint)
+        if self.hint:
+            pieces.append(Piece(one_row, self.hint, DIM))
         return [row for piece in pieces for row in layout(piece, width)]
 
 
 # --- Terminal ---
 
 # Bracketed paste, and the mouse for its wheel. Then two ways to ask that Shift+Enter differ from Enter.
-MODES = "\x1b[?2004h\x1b[?1000h\x1b[?1006h", "\x1b[?1006l\x1b[?1000l\x1b[?2004l"
-KEY_MODES = "\x1b[>1u\x1b[>4;2m", "\x1b[>4m\x1b[<u"
+MODES = {"on": "\x1b[?2004h\x1b[?1000h\x1b[?1006h", "off": "\x1b[?1006l\x1b[?1000l\x1b[?2004l"}
+KEY_MODES = {"on": "\x1b[>5u\x1b[>4;2m", "off": "\x1b[>4m\x1b[<u"}
 MID_TONES = {RED: 167, GREEN: 35, YELLOW: 172, BLUE: 32, MAGENTA: 134, CYAN: 31}  # Legible on dark and on light.
 
 
@@ -1011,7 +1051,7 @@ class Terminal:
         self._simple = os.environ.get("TERM", "").startswith(("vt", "linux"))
         self._window = self._start_curses()
         self._window.encoding = locale.nl_langinfo(locale.CODESET)
-        self._window.idlok(True)
+        self._window.idlok(True)  # Scroll the terminal, rather than redraw every row.
         curses.raw()
         curses.noecho()
         curses.nonl()
@@ -1048,8 +1088,20 @@ class Terminal:
             sys.stdout.write(text)
             sys.stdout.flush()
 
-    def _set_modes(self, on: bool) -> None:
-        self.write(MODES[not on] + ("" if self._simple else KEY_MODES[not on]))
+    def copy(self, text: str) -> None:
+        """By OSC 52, which works over ssh, and by a clipboard program for terminals that lack it."""
+        import base64
+        import subprocess
+
+        self.write(f"\x1b]52;c;{base64.b64encode(text.encode()).decode()}\a")
+        for command in (["pbcopy"], ["wl-copy"], ["xclip", "-selection", "clipboard"]):
+            with suppress(OSError, subprocess.SubprocessError):
+                quiet: Json = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+                subprocess.run(command, input=text.encode(), timeout=2, check=True, **quiet)
+                return
+
+    def _set_modes(self, state: str) -> None:
+        self.write(MODES[state] + ("" if self._simple else KEY_MODES[state]))
 
     def resize(self) -> None:
         """Also repaints everything at the next `draw`."""
@@ -1076,7 +1128,7 @@ class Terminal:
         window.refresh()
 
     def close(self) -> None:
-        self._set_modes(on=False)
+        self._set_modes("off")
         with suppress(curses.error):
             curses.endwin()
 
@@ -1097,7 +1149,7 @@ class Terminal:
         with suppress(curses.error):
             self._window.refresh()
             curses.reset_prog_mode()
-        self._set_modes(on=True)
+        self._set_modes("on")
         self.resize()
 
 
@@ -1105,23 +1157,23 @@ class Terminal:
 
 FRAME_S = 0.04  # While a run streams. A key, or the run's end, is painted at once.
 LONG_RUN_MS = 10_000
-HELP = """\
-Enter       send; steer while busy      Alt+Enter  send as a follow-up
-Ctrl+J      new line (or Shift+Enter)   Alt+Up     take queued text back
-Esc         abort                       Ctrl+C     clear, abort, or exit
-Up Down     lines, then history         Tab        complete a path
-PgUp PgDn   scroll (or the wheel)       Ctrl+O     unfold tool output
-Ctrl+L      choose a model              Shift+Tab  thinking level
-Ctrl+G      edit the draft in $EDITOR   Ctrl+Z     suspend
-Ctrl+D      exit                        Readline   Ctrl+A E B F K U W Y
-To select text, hold Shift while you drag."""
+KEYS_HELP = [
+    ("Enter", "send; while busy, steer. Alt+Enter: follow up afterwards"),
+    ("Ctrl+J", "new line (or Shift+Enter). Ctrl+G: edit in $EDITOR"),
+    ("Esc", "abort. Alt+Up: only take queued text back"),
+    ("Ctrl+C", "clear the draft, abort, or exit. Ctrl+D: exit. Ctrl+Z: suspend"),
+    ("Up Down", "lines, then history. Tab: complete a path. Readline keys work"),
+    ("PgUp PgDn", "scroll, as does the wheel. Hold Shift to select text"),
+    ("Ctrl+O", "unfold tool output"),
+    ("Ctrl+L", "choose a model. Shift+Tab: thinking level"),
+]
 
 
 class App:
     """Joins the client, the screen and the terminal: keys become calls, and events become frames."""
 
     def __init__(self, loop: Loop, client: Client, terminal: Terminal) -> None:
-        self.quit: Future[None] = Future()
+        self.quit: Future[int] = Future()  # With the exit status.
         self.screen = Screen()
         self._loop, self._client, self._terminal = loop, client, terminal
         self._frames = Throttle(loop, FRAME_S, self._paint)
@@ -1134,13 +1186,13 @@ class App:
         client.on_snapshot, client.on_event = self._on_snapshot, self._on_event
         client.on_models, client.on_lost = self._on_models, self._on_lost
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-            loop.on_signal(number, lambda: self.quit.resolve(None))
+            loop.on_signal(number, functools.partial(self.quit.resolve, 128 + number))
         loop.on_signal(signal.SIGWINCH, lambda: self._repaint_after(terminal.resize))
         loop.on_signal(signal.SIGTSTP, self.suspend)
         loop.watch(0, self._read_keys)
 
     @property
-    def _lane(self) -> LaneState:
+    def _replica(self) -> LaneState:
         return self._client.snapshot["lane"]
 
     # From the terminal
@@ -1153,35 +1205,37 @@ class App:
         if data:
             self._decode(data)
         else:
-            self.quit.resolve(None)
+            self.quit.resolve(0)
 
     def _decode(self, data: bytes) -> None:
         if self._key_timer:
             self._key_timer.cancel()
         for key in (keys := self._decoder.feed(data)):
             self._press(key)
-        if self._decoder.patience:
-            self._key_timer = self._loop.later(self._decoder.patience, lambda: self._decode(b""))
+        if self._decoder.wait_s:
+            self._key_timer = self._loop.later(self._decoder.wait_s, lambda: self._decode(b""))
         if keys:
             self._frames.request(urgent=True)
 
     def _press(self, key: Key) -> None:
+        """The tables of keys follow this class."""
         screen = self.screen
         screen.hint = ""
         if key.name in ANYWHERE_KEYS:
             ANYWHERE_KEYS[key.name](self)
-        elif screen.dialog and key.name not in ("escape", "ctrl+c", "ctrl+d"):
-            screen.dialog.press(key)
-        elif key.name == "ctrl+d" and not screen.editor.text:
-            self.quit.resolve(None)
-        elif screen.dialog:
+        elif key.name == "ctrl+d" and not screen.editor.text and not (screen.dialog and screen.dialog.editor.text):
+            self.quit.resolve(0)
+        elif screen.dialog and key.name in ("escape", "ctrl+c"):
+            screen.transcript.notices = []
             self._end_flow()
+        elif screen.dialog:
+            screen.dialog.press(key)
         elif key.name in APP_KEYS:
             APP_KEYS[key.name](self)
         else:
             edit(screen.editor, key)
             if names := self._commands_like(screen.editor.text):
-                screen.hint = f"{names[0]}  {COMMANDS[names[0]][0]}" if len(names) == 1 else "  ".join(names)
+                screen.hint = "  ".join(names) + ("" if screen.editor.text in COMMANDS else "   (tab completes)")
 
     def send(self, kind: InputKind) -> None:
         screen = self.screen
@@ -1192,9 +1246,9 @@ class App:
         if text.strip() in COMMANDS:
             return self.command(text.strip())
         screen.unsent[entry_id := new_id()] = text
-        self.do(self._deliver(kind, text, entry_id))
+        self.do(self._send_durably(kind, text, entry_id))
 
-    async def _deliver(self, kind: InputKind, text: str, entry_id: str) -> None:
+    async def _send_durably(self, kind: InputKind, text: str, entry_id: str) -> None:
         try:
             await self._client.send(kind, text, entry_id)
         except Failure:
@@ -1205,27 +1259,27 @@ class App:
 
     def escape(self) -> None:
         self.screen.transcript.notices = []
-        if self._client.state and (self._lane["operation"] or self.screen.unsent):
+        if self._client.replica and (self._replica["operation"] or self.screen.unsent):
             self.do(self._take_queued(lambda: self._client.lane.abort()))
 
     def interrupt(self) -> None:
         if self.screen.editor.text:
             self.screen.editor.cursor = 0
             self.screen.editor.cut(len(self.screen.editor.text))  # Ctrl+Y brings it back.
-        elif self.screen.connected and self._lane["operation"]:
+        elif self.screen.connected and self._replica["operation"]:
             self.escape()
         else:
-            self.quit.resolve(None)
+            self.quit.resolve(0)
 
     def unqueue(self) -> None:
         self.do(self._take_queued(lambda: self._client.lane.dequeue()))
 
     async def _take_queued(self, call: Callable[[], Awaitable[Outcome]]) -> None:
         await self._client.attached
-        attached, before = self._client.attached, self._lane["queues"]
+        first_connection, before = self._client.attached, self._replica["queues"]
         texts = (await self._client.insist(call))["queued"]
-        if not texts and attached is not self._client.attached:  # The first answer was lost with the connection.
-            delivered = {entry["id"] for entry in self._lane["transcript"]}
+        if not texts and self._client.attached is not first_connection:  # The first answer was lost with it.
+            delivered = {entry["id"] for entry in self._replica["transcript"]}
             texts = [text_of(queued["message"]) for queued in before if queued["entryId"] not in delivered]
         self._give_back(texts)
 
@@ -1238,9 +1292,10 @@ class App:
 
     def complete(self) -> None:
         editor = self.screen.editor
-        word = re.split(r"[\s\"'`(@]", editor.text[max(0, editor.cursor - 1000) : editor.cursor])[-1]
-        cwd = self._client.snapshot["cwd"] if self._client.state else "."
-        options = self._commands_like(editor.text) or path_completions(word, cwd)
+        word, options = editor.text, self._commands_like(editor.text)
+        if not options and self._client.replica:
+            before = editor.text[max(0, editor.cursor - 1000) : editor.cursor]
+            word, options = completions(before, self._client.snapshot["cwd"])
         editor.insert(os.path.commonprefix(options)[len(word) :])  # noqa: RUF071 (by character is what is wanted)
         if len(options) > 1:
             self.screen.hint = "  ".join(option[word.rfind("/", 1) + 1 :] for option in options[:50])
@@ -1253,20 +1308,13 @@ class App:
 
     async def next_thinking_level(self) -> None:
         await self._client.attached
-        levels, level = [*THINKING_LEVELS, "off"], self._lane["configuration"]["thinkingLevel"]
+        levels, level = [*THINKING_LEVELS, "off"], self._replica["configuration"]["thinkingLevel"]
         await self._client.insist(lambda: self._client.lane.setThinkingLevel(levels[levels.index(level) + 1]))
 
     @contextmanager
     def _away(self) -> Iterator[None]:
         """The loop stops meanwhile, so the server is told to excuse the silence. The run goes on."""
-
-        async def excuse() -> None:
-            with suppress(Failure):  # If the connection is lost, the client restores it afterwards.
-                await self._client.sessions.suspend()
-
-        if self.screen.connected:
-            self._loop.spawn(excuse())
-            self._loop.run_ready()
+        self._client.excuse_silence()
         with self._terminal.lent():
             yield
         self._frames.request(urgent=True)
@@ -1337,7 +1385,7 @@ class App:
         checked(await self._client.models.login(account["id"], account["authType"]))
         self.screen.transcript.notices = remark(f"{account['name']} is ready.", GREEN, "✓ ")
         models = [model for model in self._client.snapshot["models"]["models"] if model["provider"] == account["id"]]
-        if len(models) > 1 or self._lane["configuration"]["model"]["provider"] != account["id"]:
+        if len(models) > 1 or self._replica["configuration"]["model"]["provider"] != account["id"]:
             await self.choose_model(f"{account['id']}/")
 
     async def logout(self) -> None:
@@ -1352,11 +1400,13 @@ class App:
     async def compact(self) -> None:
         with suppress(Disconnected):  # The next worker carries on with it.
             outcome = await self._client.lane.compact()
-            if not outcome["ok"] and self._lane.get("lastResult", {}).get("kind") != "compaction":
+            if not outcome["ok"] and self._replica.get("lastResult", {}).get("kind") != "compaction":
                 checked(outcome)
 
     async def rewind(self) -> None:
-        if not (choices := rewind_choices(self._lane["transcript"])):
+        if self._replica["operation"]:
+            raise Failure("The session is busy. Wait for it, or abort it with Esc.")
+        if not (choices := rewind_choices(self._replica["transcript"])):
             raise Failure("There is no prompt to go back to.")
         entry: Entry = await self._ask(Dialog("go back to before (files stay as they are)", lambda typed: choices))
         await self._client.insist(lambda: self._client.lane.navigate(entry["parentId"]))
@@ -1366,41 +1416,30 @@ class App:
         self._client.switch_to_new_session()
 
     async def copy(self) -> None:
-        import base64
-        import shutil
-        import subprocess
-
-        messages = (entry.get("message", {}) for entry in reversed(self._lane["transcript"]))
-        if not (text := next((text_of(m) for m in messages if m.get("role") == "assistant" and text_of(m)), "")):
+        answers = [text_of(each) for each in messages_of(self._replica["transcript"]) if each["role"] == "assistant"]
+        if not (text := next(filter(None, reversed(answers)), "")):
             raise Failure("There is no answer to copy yet.")
-        self._terminal.write(f"\x1b]52;c;{base64.b64encode(text.encode()).decode()}\a")  # Works over ssh too.
-        if program := next(filter(shutil.which, ("pbcopy", "wl-copy", "xclip")), None):
-            words = [program, *["-selection", "clipboard"] * (program == "xclip")]
-            with suppress(subprocess.SubprocessError):
-                subprocess.run(
-                    words, input=text.encode(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=2
-                )
+        self._terminal.copy(text)
         self._notice(remark("The last answer was sent to the clipboard."))
 
     async def help(self) -> None:
-        commands = "\n".join(f"{name:<11} {purpose}" for name, (purpose, _) in COMMANDS.items())
-        self._notice(remark(commands, PLAIN) + remark(HELP, PLAIN))
+        for rows in ([(name, purpose) for name, (purpose, _) in COMMANDS.items()], KEYS_HELP):
+            self._notice([BLANK, *(Piece(wrapped, purpose, PLAIN, f"{name:<11}", CYAN) for name, purpose in rows)])
 
     async def leave(self) -> None:
-        self.quit.resolve(None)
+        self.quit.resolve(0)
 
     # From the worker
 
     def _on_snapshot(self) -> None:
-        screen, transcript = self.screen, self._lane["transcript"]
+        screen, transcript = self.screen, self._replica["transcript"]
         screen.connected = True
         if error := self._client.snapshot["models"].get("error"):
             screen.transcript.notices = problem(error)
         if not self._greeted:
             self._greeted = True
-            prompts = (entry["message"] for entry in transcript if entry.get("message", {}).get("role") == "user")
-            screen.editor.history[:0] = map(text_of, prompts)
-            if not error and not self._lane["configuration"]["model"]["modelId"]:
+            screen.editor.history[:0] = [text_of(each) for each in messages_of(transcript) if each["role"] == "user"]
+            if not error and not self._replica["configuration"]["model"]["modelId"]:
                 self._notice(
                     remark("mini needs a model. Choose a hosted provider, or a server on this machine.", PLAIN)
                 )
@@ -1411,7 +1450,7 @@ class App:
         match event["type"]:
             case "run_end" if self._run_started and event["endedAt"] - self._run_started > LONG_RUN_MS:
                 self._terminal.write("\a")
-            case "compaction_end" if self._lane["operation"] and "error" in event:
+            case "compaction_end" if self._replica["operation"] and "error" in event:
                 self._notice(problem(f"Compaction failed. {event['error']['message']}"))
             case "entry_added" if event["entry"]["type"] == "compaction":
                 self.screen.transcript.anchor = None
@@ -1420,9 +1459,9 @@ class App:
         self._after_change()
 
     def _after_change(self) -> None:
-        operation = self._lane["operation"]
+        operation = self._replica["operation"]
         self._run_started = operation["startedAt"] if operation else 0
-        if self._lane["queues"] and run_failed(self._lane):
+        if self._replica["queues"] and is_stalled(self._replica):
             self.unqueue()  # Left there, it would fire with the next prompt.
         self._frames.request(urgent=not operation)
 
@@ -1435,7 +1474,9 @@ class App:
         if event["type"] == "prompt" and self.screen.dialog:
             self.do(reply(event["request"]))
         elif event["type"] == "notice" and "url" in event["notice"]:
-            self._notice(remark("Open this address in a browser:", PLAIN) + remark(event["notice"]["url"], BLUE))
+            self._notice(remark("Open this address, which is also on the clipboard:", PLAIN))
+            self._notice(remark(event["notice"]["url"], BLUE))
+            self._terminal.copy(event["notice"]["url"])
             open_browser(event["notice"]["url"])
         elif event["type"] == "notice":
             self._notice(remark(event["notice"]["message"]))
@@ -1468,13 +1509,13 @@ class App:
         self._frames.request(urgent=True)
 
     def _paint(self) -> None:
-        if not self._client.state:
+        if not self._client.replica:
             return
         terminal, now = self._terminal, now_ms()
         terminal.draw(*self.screen.compose(self._client.snapshot, terminal.width, terminal.height, now))
         if self._clock:
             self._clock.cancel()
-        if operation := self._lane["operation"]:  # The clock ticks only during a run, so idle costs nothing.
+        if operation := self._replica["operation"]:  # The clock ticks only during a run, so idle costs nothing.
             self._clock = self._loop.later(1 - (now - operation["startedAt"]) % 1000 / 1000, self._frames.request)
 
 
@@ -1497,7 +1538,7 @@ COMMANDS: dict[str, tuple[str, Callable[[App], Awaitable[None]]]] = {
     "/new": ("start a new session", App.new_session),
     "/copy": ("copy the last answer", App.copy),
     "/help": ("show commands and keys", App.help),
-    "/quit": ("exit; a run pauses until you are back", App.leave),
+    "/quit": ("exit; a run pauses, and a running command is killed", App.leave),
 }
 ANYWHERE_KEYS: dict[str, Callable[[App], object]] = {
     "pageup": lambda app: app.scroll(pages=-1),
@@ -1508,7 +1549,7 @@ ANYWHERE_KEYS: dict[str, Callable[[App], object]] = {
     "ctrl+z": App.suspend,
 }
 APP_KEYS: dict[str, Callable[[App], object]] = {  # When no dialog is open.
-    "enter": lambda app: app.send("steer"),
+    "enter": lambda app: app.send("steer"),  # On an idle lane, either kind starts a run.
     "alt+enter": lambda app: app.send("followUp"),
     "alt+up": App.unqueue,
     "escape": App.escape,
@@ -1541,7 +1582,7 @@ def main(loop: Loop, client: Client) -> int:
         terminal.close()
         for text in filter(str.strip, (*app.screen.unsent.values(), app.screen.editor.text)):
             terminal.write(f"Not sent: {printable(text)}\n")
-        if (lane := client.state) and (lane["transcript"] or "lastResult" in lane):
+        if (lane := client.replica) and (lane["transcript"] or "lastResult" in lane):
             program = "mini" if os.path.basename(sys.argv[0]) == "mini" else f"python3 {sys.argv[0]}"
             terminal.write(f"To continue: {program} --continue   (or --session {client.snapshot['sessionId']})\n")
-    return 0
+    return app.quit.result()

@@ -48,6 +48,7 @@ from mini_proto import (
     encode_frame,
     estimate_tokens,
     from_json,
+    is_stalled,
     new_id,
     now_ms,
     open_log,
@@ -55,7 +56,6 @@ from mini_proto import (
     printable,
     reduce,
     report_bug,
-    run_failed,
     sniff,
     state_path,
     text_of,
@@ -160,7 +160,7 @@ def well_formed(value: T) -> T:
     return value
 
 
-def clip(text: str, limit: int) -> str:
+def elide(text: str, limit: int) -> str:
     """At most about `limit` characters, taken from both ends."""
     if len(text) <= limit:
         return text
@@ -179,7 +179,7 @@ SHAPES: dict[str, dict[str, type | tuple[type, ...]]] = {  # The fields that eac
     "run_end": {"status": str},
     "compaction_start": {"runId": str, "startedAt": int},
     "compaction_end": {"status": str},
-    "operation_abort": {},
+    "operation_abort": {"queues": list},
     "entry_added": {"entry": dict},
     "tool_intent": {"toolCallId": str},
     "queue_update": {"queues": list},
@@ -200,6 +200,8 @@ NESTED = ("entry", "message", "content", "retainedTail", "queues")
 
 
 def check_shape(value: Json) -> None:
+    if "entryId" in value and value["kind"] not in ("steer", "followUp"):
+        raise ValueError("kind")
     for name, kind in SHAPES[value.get("role") or value["type"]].items():
         if not isinstance(value[name], kind):
             raise TypeError(name)
@@ -258,14 +260,15 @@ class Journal:
             self.append([{"type": "session", "version": FORMAT_VERSION, **header}, *events], durable=True)
         except OSError:
             os.unlink(self.path)
-            self._file = None
+            self._file, self._torn = None, False
             raise
         sync_folder(folder)
 
     def append(self, records: Sequence[Mapping[str, object]], durable: bool) -> None:
         """All of the records are written, or none. `durable` also waits for the disk."""
         file = self._open()
-        data = ("\n" * self._torn + "".join(to_json(record) + "\n" for record in records)).encode()
+        fresh_line = "\n" if self._torn else ""
+        data = (fresh_line + "".join(to_json(record) + "\n" for record in records)).encode()
         try:
             written = 0
             while written < len(data):
@@ -362,6 +365,7 @@ class Lane:
         self.call_ids: set[str] = set()
         self.begun: set[str] = set()  # Calls whose intent is on record.
         self.publish: Callable[[Event], None] = lambda event: None
+        self._owed: list[Event] = []
 
     def replay(self) -> None:
         for record in self.journal.load():
@@ -374,10 +378,14 @@ class Lane:
             self.begun.update(call["id"] for call in self.unanswered_calls())  # The lost line may be an intent.
 
     def commit(self, *events: Event, durable: bool = True, regardless: bool = False) -> None:
-        """Journal, then emit. If the journal fails, nothing happens; unless the events must happen `regardless`."""
+        """Journal, then emit. If the journal fails, nothing happens.
+
+        An abort or an ending has to happen `regardless`, and is then owed to the journal until the next commit.
+        """
         try:
-            if self.journal.exists:
-                self.journal.append(events, durable)
+            if self.journal.exists and (records := [*self._owed, *events]):
+                self.journal.append(records, durable)
+                self._owed = []
             elif first := next((event["entry"] for event in events if "entry" in event), None):
                 self._create_journal(first, events)
         except OSError as error:
@@ -385,6 +393,7 @@ class Lane:
             self.emit({"type": "fault", "message": message})
             if not regardless:
                 raise Failure(message) from None
+            self._owed += events
         for event in events:
             self.emit(event)
 
@@ -440,7 +449,7 @@ class Lane:
         if record["type"] in ("run_start", "compaction_start", "navigation_end"):
             self.state["operation"] = None
         elif record["type"] == "config_update" and record["property"] == "model":
-            record["value"] = {name: str(record["value"][name]) for name in NO_MODEL}
+            record["value"] = {name: str(record["value"][name]) for name in ("provider", "modelId")}
         elif entry := record.get("entry"):
             if entry["id"] in self.entries:
                 raise ValueError("a repeated line")
@@ -552,7 +561,8 @@ def known_fields(value: object, fields: dict[str, tuple[Any, str]], where: str) 
     """The fields of a settings object that mini uses, each checked. Others are left for the programs that do."""
     if not isinstance(value, dict):
         raise Failure(f"{where} must be an object.")
-    known = {name: field for name, field in value.items() if name in fields and field is not None}
+    trimmed = {name: field.strip() if isinstance(field, str) else field for name, field in value.items()}
+    known = {name: field for name, field in trimmed.items() if name in fields and field not in (None, "")}
     for name, field in known.items():
         if not isinstance(field, fields[name][0]) or (fields[name] is NUMBER and not 0 < field < 1e9):
             raise Failure(f"{where}.{name} must be {fields[name][1]}.")
@@ -614,19 +624,26 @@ class Provider:
         self.local = provider_id in BUILT_IN and not self.variable
         self.name: str = declared.get("name", name)
         self.api: str = declared.get("api", api)
-        self.url: str = (saved.get("baseUrl") or declared.get("baseUrl", url)).strip().rstrip("/")
+        self.url: str = (saved.get("baseUrl") or declared.get("baseUrl", url)).rstrip("/")
         self.timeout: float = declared.get("timeoutSeconds", 600)
         same_url = next((other for other, row in BUILT_IN.items() if row[1] == self.url), "")
         self.quirks = NO_QUIRKS | QUIRKS.get(provider_id, QUIRKS.get(same_url, {}))
 
+    def _keys(self) -> dict[str, str]:
+        """By where they come from, in order of precedence."""
+        keys = self.saved.get("key", ""), expand(self.declared.get("apiKey", "")), os.environ.get(self.variable, "")
+        return dict(zip(("auth.json", "models.json", self.variable), map(str.strip, keys), strict=True))
+
     def find_key(self) -> tuple[str, str]:
         """The key, and where it came from; both empty if there is none."""
-        places = {
-            "auth.json": self.saved.get("key", ""),
-            "models.json": expand(self.declared.get("apiKey", "")),
-            self.variable: os.environ.get(self.variable, ""),
-        }
-        return next(((key.strip(), place) for place, key in places.items() if key.strip()), ("", ""))
+        return next(((key, place) for place, key in self._keys().items() if key), ("", ""))
+
+    def _own_headers(self) -> dict[str, str]:
+        return {name: expand(str(value)).strip() for name, value in self.declared.get("headers", {}).items()}
+
+    def secrets(self) -> list[str]:
+        headers = [value for name, value in self._own_headers().items() if re.search("(?i)auth|key|token", name)]
+        return [*self._keys().values(), *(value.removeprefix("Bearer ") for value in headers)]
 
     @property
     def needs_key(self) -> bool:
@@ -650,7 +667,7 @@ class Provider:
     def endpoint(self, api: str, path: str) -> str:
         if not re.match(r"https?://[^/@]+(/|$)", self.url):
             raise Failure(f"{self.name} needs a baseUrl like https://HOST/v1, in {state_path('models.json')}.")
-        return self.url + "/v1" * (api == MESSAGES and not self.url.endswith("/v1")) + path
+        return (self.url.removesuffix("/v1") + "/v1" if api == MESSAGES else self.url) + path
 
     def headers(self, api: str) -> dict[str, str]:
         key, place = self.find_key()
@@ -660,7 +677,7 @@ class Provider:
         headers = {"anthropic-version": "2023-06-01"} if api == MESSAGES else {}
         if key:
             headers |= {"x-api-key": key} if api == MESSAGES else {"Authorization": f"Bearer {key}"}
-        headers |= {name: expand(str(value)).strip() for name, value in self.declared.get("headers", {}).items()}
+        headers |= self._own_headers()
         for name, value in headers.items():  # Left to urllib, the error would quote the key.
             if not (value.isascii() and value.isprintable()):
                 what = f"key from {place}" if key and key in value else f"header {name}"
@@ -727,8 +744,7 @@ class Accounts:
         with suppress(Failure):
             self.providers()
         for provider in self._providers.values():
-            stored = provider.saved.get("key", ""), expand(provider.declared.get("apiKey", ""))
-            for key in map(str.strip, (*stored, os.environ.get(provider.variable, ""))):
+            for key in provider.secrets():
                 if len(key) >= shortest:
                     text = text.replace(key, WITHHELD)
         return text
@@ -742,11 +758,13 @@ MAX_RETRY_AFTER_S = 600  # A longer wait is a quota in all but name.
 OVERFLOW = (
     r"prompt (is )?too long|request_too_large|context_length_exceeded|exceeds the (available )?context"
     r"|maximum (context|prompt) length|input token count.*exceeds|reduce the length of the messages"
-    r"|greater than the context length|exceeds? (the )?context (limit|size)|context (size|length) (has been )?exceeded"
+    r"|(greater|longer) than the (model's |maximum )?(context|model) length|exceeds? (the )?context (limit|size)"
+    r"|context (size|length|window) (has been )?exceed|context (the )?overflow|input is too long|model token limit"
+    r"|prompt token count.*exceeds|range of input length"
 )
 OUT_OF_CREDIT = r"insufficient_quota|enforced_spend_limit_reached|limit: 0\b|credit balance is too low"
 BAD_KEY = r"(incorrect|invalid).{0,3}api.key|api.key (is )?(not valid|invalid|expired)|valid api key"
-STATUS_OF_CODE = (("rate.?limit|too_many", 429), ("overloaded|api_error|server_?error|unavailable|timeout", 503))
+CLIENT_ERROR_CODE = r"invalid|authenticat|permission|not_found|policy|billing|filter"
 
 
 class ModelError(Failure):
@@ -780,11 +798,12 @@ def retry_delay(headers: Mapping[str, str], body: str) -> float:
     return float(hint[1]) if (hint := re.search(r"retry in (\d+(?:\.\d+)?)s", body)) else 0
 
 
-def classify(status: int, body: str, headers: Mapping[str, str]) -> ModelError:
-    words = body
+def classify(status: int, body: str, headers: Mapping[str, str], in_stream: bool = False) -> ModelError:
+    words, where = body, "in the stream" if in_stream else f"status {status}"
     with suppress(*WRONG_SHAPE):
         words = words_in(json.loads(body))
-    said = f"{' '.join(words.split())[:1000] or 'no explanation'} (status {status})."
+    said = f"{' '.join(words.split())[:1000] or 'no explanation'} ({where})."
+    body = re.sub(r'"failed_generation": ?"(\\.|[^"\\])*"', "", body)  # The model's own text, which may say anything.
 
     def mentions(pattern: str) -> bool:
         return bool(re.search(pattern, body, re.IGNORECASE))
@@ -797,21 +816,26 @@ def classify(status: int, body: str, headers: Mapping[str, str]) -> ModelError:
         return ModelError(f"{said} Add credit with the provider, or choose another with /model.")
     if status in (401, 403) or mentions(BAD_KEY):
         return ModelError(f"{said} Check the key; /login sets a new one.")
-    passing = (status in (408, 409, 429) or status >= 500) and not mentions("image input is not supported")
+    # Local servers refuse an image with a 500; Groq reports a malformed call, which is just bad luck, with a 400.
+    passing = (status in (408, 409, 429) or status >= 500 or mentions("tool_use_failed")) and not mentions(
+        "image input"
+    )
     if not {"true": True, "false": False}.get(headers.get("x-should-retry", ""), passing):
-        thinking = " Shift+Tab changes the thinking level." * mentions(r"effort|support thinking|thinking\.type")
-        return ModelError(said + (" Check the model and the baseUrl." if status == 404 else thinking), "refused")
+        if mentions(r"effort|support thinking|thinking\.type"):
+            return ModelError(f"{said} Shift+Tab changes the thinking level.", "refused")
+        return ModelError(f"{said} Check the address and the model's name." if status == 404 else said, "refused")
     if (delay := retry_delay(headers, body)) > MAX_RETRY_AFTER_S:
         return ModelError(f"{said} It asks for a wait of {delay / 60:.0f} minutes. Try later, or another /model.")
     return ModelError(said, "passing", delay)
 
 
 def error_in_stream(event: Json) -> ModelError:
-    """An error inside a 200 response has no status of its own, but its code stands for one."""
+    """An error inside a 200 response has no status of its own. Unless its code blames the request, it may pass."""
     error = event["error"] if isinstance(event.get("error"), dict) else event
     codes = " ".join(str(error.get(name)) for name in ("code", "status_code", "status", "type"))
-    named = next((status for pattern, status in STATUS_OF_CODE if re.search(pattern, codes, re.IGNORECASE)), 400)
-    return classify(int(number[0]) if (number := re.search(r"\b[45]\d\d\b", codes)) else named, json.dumps(event), {})
+    number = re.search(r"\b[45]\d\d\b", codes)
+    status = int(number[0]) if number else 400 if re.search(CLIENT_ERROR_CODE, codes, re.IGNORECASE) else 503
+    return classify(status, json.dumps(event), {}, in_stream=True)
 
 
 def network_error(error: BaseException, url: str) -> ModelError:
@@ -863,7 +887,15 @@ def open_url(url: str, headers: dict[str, str], body: bytes | None, connect: obj
         secure = request.type == "https"
         made = http.client.HTTPSConnection(host, context=tls_context()) if secure else http.client.HTTPConnection(host)
         made._create_connection = connect  # type: ignore[attr-defined]
+        made.send = functools.partial(send, made)  # type: ignore[method-assign]
         return made
+
+    def send(made: http.client.HTTPConnection, data: bytes) -> None:
+        """A server may refuse a large request and hang up before it has all been sent. Its answer says why."""
+        if not made.sock:
+            made.connect()
+        with suppress(BrokenPipeError, ConnectionResetError):
+            made.sock.sendall(data)
 
     class Handler(urllib.request.AbstractHTTPHandler):
         http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
@@ -1011,6 +1043,8 @@ class EventStream:
         if len(self._lines.unfinished) + len(self._unfinished) > MAX_FRAME_BYTES:
             raise ModelError("it sent an event of over 64 MiB.")
         for line in b"\n".join(self._lines.feed(data)).decode("utf-8-sig", "replace").split("\n"):
+            if line.startswith("error: {"):  # Older builds of llama.cpp.
+                yield {"error": json.loads(line[6:])}
             if not line.startswith("data:"):
                 continue
             text = line[5:].strip()
@@ -1154,7 +1188,7 @@ def chat_exchange(target: Target, first: Message, results: list[Message], after_
         [{"role": "assistant", "content": "I have the results."}] if target.quirks.get("no_user_after_tool") else []
     )
     if first["role"] == "user":
-        return [*bridge * after_results, {"role": "user", "content": text_of(first)}]
+        return [*(bridge if after_results else []), {"role": "user", "content": text_of(first)}]
     messages = [chat_assistant(target, first)]
     messages += [{"role": "tool", "tool_call_id": each["toolCallId"], "content": text_of(each)} for each in results]
     if images := [image for result in results for image in images_in(result)]:  # A tool message holds only text.
@@ -1176,7 +1210,7 @@ def chat_assistant(target: Target, message: Message) -> Json:
             wire["reasoning_details"] = opaque["details"]
         elif opaque.get("field") == "content":
             thought = {"type": "thinking", "thinking": [{"type": "text", "text": block["thinking"]}]}
-            wire["content"] = [thought, *[{"type": "text", "text": wire["content"]}] * bool(wire["content"])]
+            wire["content"] = [thought, {"type": "text", "text": wire["content"]}] if wire["content"] else [thought]
         elif "field" in opaque:
             wire[opaque["field"]] = block["thinking"]
     if "tool_calls" in wire and "unsigned_call" in target.quirks:
@@ -1201,7 +1235,7 @@ def chat_fold(reply: Reply, event: Json) -> None:
             chat_content(reply, content)
         for piece in delta.get("tool_calls") or ():
             chat_call(reply, piece)
-        reply.stop = choice.get("finish_reason") or reply.stop
+        reply.stop = (choice.get("finish_reason") or reply.stop).partition(":")[0]  # Gemini appends a detail.
 
 
 def chat_thought(reply: Reply, field: str, text: str) -> None:
@@ -1225,7 +1259,9 @@ def chat_detail(details: list[Json], piece: Json) -> None:
     last = details[-1] if details else {}
     field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(piece.get("type", ""))
     if field and all(last.get(name) == piece.get(name) for name in ("type", "index")) and not last.get("signature"):
-        last |= present(**piece) | {field: (last.get(field) or "") + (piece.get(field) or "")}
+        text = last.pop(field, None) or ""
+        text += piece.get(field) or ""  # With no other reference to it, this grows in place.
+        last |= present(**piece) | {field: text}
     else:
         details.append(piece)
 
@@ -1282,10 +1318,8 @@ def messages_exchange(target: Target, first: Message, results: list[Message], af
         | present(is_error=result["isError"])
         for result in results
     ]
-    return [
-        {"role": first["role"], "content": messages_content(first)},
-        *[{"role": "user", "content": answers}] * bool(answers),
-    ]
+    message = {"role": first["role"], "content": messages_content(first)}
+    return [message, {"role": "user", "content": answers}] if answers else [message]
 
 
 def messages_content(message: Message) -> list[Json]:
@@ -1447,7 +1481,14 @@ APIS = {
 }
 CUT_SHORT = ("length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded")
 BLOCKED = ("refusal", "content_filter", "sensitive")
-BROKEN = ("error", "network_error", "schema_enforcement_failed", "insufficient_system_resource")
+BROKEN = (
+    "error",
+    "abort",
+    "function_call_filter",
+    "network_error",
+    "schema_enforcement_failed",
+    "insufficient_system_resource",
+)
 
 
 def exchanges(messages: list[Message]) -> list[list[Message]]:
@@ -1519,7 +1560,8 @@ class History:
             _, encoded, after_results = self._encoded[key] = known[key]
             parts += [b",", encoded] if encoded else []
         frame = to_json(well_formed({"model": target.id, "stream": True, **api.body(target, system, tools)})).encode()
-        return b"".join([frame[:-2], *parts[frame.endswith(b"[]}") :], b"]}"])  # Spliced into the closing list.
+        parts = parts[1:] if frame.endswith(b"[]}") else parts  # No comma at the start of a list.
+        return b"".join([frame[:-2], *parts, b"]}"])  # Spliced into the list that the frame ends with.
 
     def simplify(self, messages: list[Message], complaint: str) -> bool:
         """After a refusal, leave out images and old thinking from now on. Says whether that changes anything."""
@@ -1542,7 +1584,7 @@ async def stream_reply(loop: Loop, target: Target, body: bytes, emit: Callable[[
     def consume(data: bytes) -> bool:
         try:
             for event in () if reply.ended else events.feed(data):
-                if event.get("error") or event.get("type") == "error":
+                if event.get("error") or "error" in (event.get("type"), event.get("object")):
                     raise error_in_stream(event)
                 api.fold(reply, event)
                 if reply.ended or (event.get("type") == "[DONE]" and target.api == CHAT):
@@ -1559,7 +1601,7 @@ async def stream_reply(loop: Loop, target: Target, body: bytes, emit: Callable[[
     await Transfer(loop, url, headers | {"Accept": "text/event-stream"}, body, provider.timeout).stream(consume)
     consume(b"\n")  # The last line may have no end.
     if not reply.ended and events.head.lstrip()[:1] in (b"{", b"[", b"<"):
-        error = error_in_stream({"error": events.head.decode(errors="replace")})
+        error = classify(400, events.head.decode(errors="replace"), {}, in_stream=True)
         raise ModelError(f"{url} did not answer with an event stream: {error}", error.kind)
     if reply.stop in BROKEN or not (reply.ended or (reply.stop and target.api == CHAT)):
         raise ModelError(f"the stream ended early ({reply.stop or 'no end marker'}).", "passing")
@@ -1618,7 +1660,7 @@ async def fetch_models(loop: Loop, provider: Provider) -> list[Json]:
     return models
 
 
-class Dialog:
+class LoginPrompts:
     """One login's questions and notices. They are addressed to its caller, and only that caller can answer."""
 
     def __init__(self, peer: Peer) -> None:
@@ -1638,14 +1680,14 @@ class Dialog:
         return answer.strip()
 
 
-async def login_with_key(loop: Loop, provider: Provider, dialog: Dialog) -> Json:
+async def login_with_key(loop: Loop, provider: Provider, dialog: LoginPrompts) -> Json:
     key = await dialog.ask("secret", f"API key for {provider.name}")
     if not re.fullmatch(r"[!-~]{1,4096}", key):
         raise Failure("That is not an API key: a key is one word, in ASCII. Nothing was saved.")
     return {"type": "api_key", "key": key}
 
 
-async def login_with_address(loop: Loop, provider: Provider, dialog: Dialog) -> Json:
+async def login_with_address(loop: Loop, provider: Provider, dialog: LoginPrompts) -> Json:
     if "hint" in provider.quirks:
         dialog.tell(type="progress", message=provider.quirks["hint"])
     url = await dialog.ask("text", f"Address of {provider.name} (Enter for {provider.url})") or provider.url
@@ -1653,7 +1695,7 @@ async def login_with_address(loop: Loop, provider: Provider, dialog: Dialog) -> 
     return {"baseUrl": url if url.count("/") > 2 else f"{url}/v1"}
 
 
-async def login_with_browser(loop: Loop, provider: Provider, dialog: Dialog) -> Json:
+async def login_with_browser(loop: Loop, provider: Provider, dialog: LoginPrompts) -> Json:
     """OpenRouter's PKCE flow. The code comes from the browser's callback or is pasted, whichever is first."""
     import base64
     import hashlib
@@ -1769,7 +1811,16 @@ def require_file(path: str, name: str) -> os.stat_result:
     return status
 
 
-def read_lines(file: io.TextIOWrapper, first: int, limit: int) -> str:
+def read_image(data: bytes, kind: str, name: str) -> Result:
+    import base64
+
+    if len(data) > MAX_IMAGE_BYTES:
+        raise Failure(f"{name} is an image of over 3 MB. Make a smaller copy with bash, and read that.")
+    image: Block = {"type": "image", "data": base64.b64encode(data).decode(), "mimeType": f"image/{kind}"}
+    return Result(f"{name}: a {kind} image of {len(data)} bytes.", image)
+
+
+def read_lines(file: io.TextIOWrapper, first: int, limit: int) -> Result:
     """A page of lines, and how to get the next. Memory stays bounded, however long the file or its lines."""
     line_number, text = 1, ""
     while line_number < first:
@@ -1782,18 +1833,26 @@ def read_lines(file: io.TextIOWrapper, first: int, limit: int) -> str:
     if not text and first > 1:
         raise Failure(f"offset {first} is past the end: the file has {line_number - 1} complete lines.")
     fitting = text.encode()[:MAX_RESULT_BYTES].decode(errors="ignore")
-    *lines, rest = fitting.split("\n", min(limit, MAX_RESULT_LINES))
-    if fitting == text and (not rest or len(lines) < min(limit, MAX_RESULT_LINES)):
-        return text or "(empty file)"
+    whole, fitting = fitting == text, unify_line_ends(fitting)
+    *lines, rest = fitting.split("\n", limit)
+    if whole and (not rest or len(lines) < limit):
+        return Result(fitting or "(empty file)", details={"lines": len(lines) + bool(rest)})
     if not lines:
         remedy = f"Use bash for the rest of it (cut -c), or offset={first + 1} for the next line."
-        return f"{rest}\n[Line {first} is cut here. {remedy}]"
+        return Result(f"{rest}\n[Line {first} is cut here. {remedy}]", details={"lines": 1})
     last = first + len(lines) - 1
-    return "\n".join(lines) + f"\n[Lines {first}-{last} shown. Continue with offset={last + 1}.]"
+    note = f"[Lines {first}-{last} shown. Continue with offset={last + 1}.]"
+    return Result("\n".join([*lines, note]), details={"lines": len(lines)})
 
 
-def unify_line_ends(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+def ends_lines_with_cr(head: str) -> bool:
+    """Only in a file from a classic Mac. In any other, a lone CR is part of its line."""
+    return "\r" in head[:2000] and "\n" not in head[:2000]
+
+
+def unify_line_ends(text: str, lone_cr: bool = False) -> str:
+    text = text.replace("\r\n", "\n") if "\r" in text else text
+    return text.replace("\r", "\n") if lone_cr else text
 
 
 def locate(text: str, edits: list[Json]) -> list[Splice]:
@@ -1819,6 +1878,8 @@ def closest(text: str, old: str) -> str:
     """Show the place that shares the longest start or end with `old`."""
     import bisect
 
+    if WITHHELD in old or "\ufffd" in old:
+        return f"{WITHHELD} and \ufffd stand for bytes that cannot be shown. Match only the text beside them."
     old = old.strip()
     sizes = range(1, min(len(old), 400) + 1)
     head = old[: bisect.bisect(sizes, False, key=lambda size: old[:size] not in text)]
@@ -1856,11 +1917,11 @@ def in_original(original: str, splices: list[Splice]) -> Iterator[Splice]:
             extra, position = extra + original.count("\r\n", position, goal + 1), goal
         return position
 
-    line_end = re.compile(r"\r\n?|\n")
+    line_end = re.compile(r"\r\n?|\n" if ends_lines_with_cr(original) else r"\r?\n")
     for start, end, new in splices:
         start = advance(start)
         if "\n" in new:  # New lines end as this one does; on a last line with no end, as the one before it.
-            before = max(original.rfind("\r", 0, start), original.rfind("\n", 0, start) - 1, 0)
+            before = max(original.rfind("\n", 0, start) - 1, 0)
             found = line_end.search(original, start) or line_end.search(original, before)
             new = new.replace("\n", found[0] if found else "\n")
         yield start, advance(end), new
@@ -1916,7 +1977,10 @@ def save(path: str, data: bytes) -> None:
         try:
             overwrite(file, data)
         except OSError:
-            overwrite(file, old)
+            try:
+                overwrite(file, old)
+            except OSError as error:
+                raise Failure(f"Writing {path} failed: {error.strerror}. Its old content is in {backup}.") from None
             os.unlink(backup)
             raise
         os.unlink(backup)
@@ -1947,24 +2011,20 @@ class FileTools:
 
     def read(self, path: str, offset: int = 0, limit: int = 0) -> Result:
         real = self._resolve(path)
-        size = require_file(real, path).st_size
-        self._seen[real] = stamp_of(real)
+        require_file(real, path)
+        stamp = stamp_of(real)
         with open(real, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             head = file.peek(8192)
             if kind := next((kind for magic, kind in IMAGE_TYPES.items() if re.match(magic, head)), None):
-                import base64
-
-                if size > MAX_IMAGE_BYTES:
-                    raise Failure(f"{path} is an image of over 3 MB. Make a smaller copy with bash, and read that.")
-                image: Block = {
-                    "type": "image",
-                    "data": base64.b64encode(file.read()).decode(),
-                    "mimeType": f"image/{kind}",
-                }
-                return Result(f"{path}: a {kind} image of {size} bytes.", image)
-            mark, codec = sniff(head, path)
-            file.read(len(mark))
-            return Result(read_lines(io.TextIOWrapper(file, codec, "replace"), offset or 1, limit or MAX_RESULT_LINES))
+                result = read_image(file.read(MAX_IMAGE_BYTES + 1), kind, path)
+            else:
+                mark, codec = sniff(head, path)
+                file.read(len(mark))
+                newline = None if ends_lines_with_cr(head[len(mark) :].decode(codec, "replace")) else "\n"
+                text = io.TextIOWrapper(file, codec, "replace", newline)
+                result = read_lines(text, offset or 1, min(limit or MAX_RESULT_LINES, MAX_RESULT_LINES))
+        self._seen[real] = stamp
+        return result
 
     def write(self, path: str, content: str) -> Result:
         real, data = self._resolve(path), content.encode()
@@ -1975,20 +2035,23 @@ class FileTools:
                 require_file(real, path)
                 if self._seen.get(real, stamp) != stamp:
                     raise Failure(f"{path} has changed since you last saw it. Read it again first.")
-                data = self._as_it_was_read(real, path, content) if real in self._seen else data
+                data = self._rewritten(real, path, content)
             save(real, data)
             self._seen[real] = stamp_of(real)
-        return Result(f"Wrote {len(data)} bytes to {path}.")
+        lines = content.removesuffix("\n").count("\n") + 1 if content else 0
+        return Result(f"Wrote {len(data)} bytes to {path}.", details={"lines": lines})
 
-    def _as_it_was_read(self, real: str, path: str, content: str) -> bytes:
-        """`read` hides line ends, the byte-order mark, invalid bytes and keys, so a rewrite must not lose them."""
+    def _rewritten(self, real: str, path: str, content: str) -> bytes:
+        """Results hide invalid bytes and keys; `read` also hides CRLF and the byte-order mark. None may be lost."""
         try:
             file = TextFile(real, path)
         except (Failure, UnicodeError):
             return content.encode()
         if ("\ufffd" in content and file.has_invalid_bytes) or (WITHHELD in content and WITHHELD not in file.text):
-            raise Failure(f"{path} holds bytes that read showed as \ufffd or {WITHHELD}. Use edit, to keep them.")
-        if "\r" not in content and 0 < file.text.count("\r\n") == file.text.count("\n"):
+            raise Failure(f"{path} holds bytes that were shown as \ufffd or {WITHHELD}. Use edit, to keep them.")
+        if real not in self._seen:
+            return content.encode()
+        if "\r" not in content and 2 * file.text.count("\r\n") > file.text.count("\n"):
             content = content.replace("\n", "\r\n")
         return file.encode(content.removeprefix("\ufeff") if file.mark else content)
 
@@ -1999,7 +2062,7 @@ class FileTools:
             try:
                 if not all(edit["newText"].isascii() for edit in edits) and file.is_legacy_encoded:
                     raise Failure("The file is not UTF-8, so only ASCII can be added to it. Use bash (iconv).")
-                splices = locate(unified := unify_line_ends(file.text), edits)
+                splices = locate(unified := unify_line_ends(file.text, ends_lines_with_cr(file.text)), edits)
             except Failure as miss:
                 raise Failure(f"Nothing was changed in {path}. {miss}") from None
             changed = splice_all(file.text, in_original(file.text, splices) if "\r" in file.text else splices)
@@ -2015,6 +2078,7 @@ class FileTools:
 
 MAX_SAVED_OUTPUT_BYTES, SAVED_OUTPUTS = 8 << 20, 16
 TAIL_BYTES = 4 * MAX_RESULT_BYTES  # Before cleaning, which may shrink it a lot.
+LINGER_S = 0.05  # After the shell exits, for the last words of a `> >(tee log)`.
 STOP_GRACE_S = 0.3  # Between SIGTERM and SIGKILL: enough for git to remove its lock.
 
 # The command arrives on stdin once the guard knows the group, so that no instant is unguarded. It may have any length.
@@ -2039,13 +2103,23 @@ def clean_output(data: bytes | bytearray) -> str:
 
 
 def spawn(
-    command: list[str], stdin: int = 0, output: int = 0, cwd: str = "/", env: Mapping[str, str] | None = None
+    command: list[str], stdin: int | None = None, output: int | None = None, cwd: str = "/", env: Json | None = None
 ) -> subprocess.Popen[bytes]:
     """In a session of its own, so with no terminal. By default it reads from a pipe, and its output is dropped."""
-    from subprocess import DEVNULL, PIPE, STDOUT, Popen
+    import signal
+    import subprocess
 
-    env = env or {"PATH": os.defpath}
-    return Popen(command, 0, None, stdin or PIPE, output or DEVNULL, STDOUT, cwd=cwd, env=env, start_new_session=True)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it was inherited as ignored, every status would read as 0.
+    return subprocess.Popen(
+        command,
+        bufsize=0,
+        stdin=stdin or subprocess.PIPE,
+        stdout=output or subprocess.DEVNULL,
+        stderr=subprocess.STDOUT,
+        cwd=cwd,
+        env=env or {"PATH": f"{os.defpath}:{os.environ.get('PATH', '')}"},
+        start_new_session=True,
+    )
 
 
 class Output:
@@ -2066,7 +2140,8 @@ class Output:
         text = cleaned.encode()[-size:].decode(errors="ignore")
         lines = text.split("\n")
         complete = len(raw) == self._size and text == cleaned
-        lines = lines if complete else lines[1:] or lines  # The first has lost its start.
+        if not complete and len(lines[0]) < size // 10:  # It has lost its start, and is no great loss.
+            lines = lines[1:] or lines
         return "\n".join(lines[-count:]), complete and len(lines) <= count
 
     def report(self, withhold: Callable[[str], str]) -> str:
@@ -2106,28 +2181,31 @@ class Shell:
         progress = Throttle(self._loop, 0.1, lambda: self.on_progress(output.last(2000, 10)[0]))
         shell, pipe = self._start()
 
-        def take_output() -> bool:
-            """Says whether the pipe is still open."""
+        closed: Future[None] = Future()
+
+        def take_output() -> None:
             with suppress(BlockingIOError):
-                if not (data := os.read(pipe, 1 << 20)):
+                if data := os.read(pipe, 1 << 20):
+                    output.add(data)
+                    progress.request()
+                else:
                     self._loop.unwatch(pipe)
-                    return False
-                output.add(data)
-                progress.request()
-            return True
+                    closed.resolve(None)
 
         self._loop.watch(pipe, take_output)
         try:
             self._tell_guard(str(shell.pid))
             problem = await self._wait(shell, command, timeout)
-        finally:
-            if take_output() and take_output():  # One read empties the pipe; the next sees if anyone still holds it.
-                os.set_blocking(pipe, True)
-                spawn(["cat"], stdin=pipe)  # Background jobs can go on writing, even after this worker.
-            self._loop.unwatch(pipe)
-            os.close(pipe)
-            progress.cancel()
             self._tell_guard("")
+            await self._loop.settles(closed, within=LINGER_S)
+        finally:
+            take_output()
+            self._loop.unwatch(pipe)
+            progress.cancel()
+            if not closed.done:  # Background jobs have the pipe, and may go on writing even after this worker.
+                os.set_blocking(pipe, True)
+                spawn(["cat"], stdin=pipe)
+            os.close(pipe)
         text = output.report(self._withhold)
         if problem:
             raise Failure(f"{text}\n[{problem}]".removeprefix("\n"))
@@ -2154,7 +2232,7 @@ class Shell:
         try:
             if await self._loop.settles(exited, within=min(timeout, 1e9)):
                 status = shell.returncode
-                return f"Killed by signal {-status}." if status < 0 else f"Exit status {status}." * (status != 0)
+                return f"Killed by signal {-status}." if status < 0 else f"Exit status {status}." if status else ""
             problem = f"Timed out after {timeout:g} s, and was killed."
         except Cancelled:
             problem = "Aborted by the user."
@@ -2229,6 +2307,9 @@ TOOLS = {
 TOOL_SCHEMAS = [{"name": name, "description": t.description, "parameters": t.parameters} for name, t in TOOLS.items()]
 
 
+REMARKS = ("description", "explanation", "reason")  # Harmless. Any other unknown argument may change a call's meaning.
+
+
 def conform(value: Any, shape: Json, name: str) -> Any:
     """Hold arguments to a schema. A near shape is accepted where it has only one reading."""
     kind = shape["type"]
@@ -2247,6 +2328,8 @@ def conform(value: Any, shape: Json, name: str) -> Any:
             return [conform(item, shape["items"], f"{name}[{n}]") for n, item in enumerate(items)]
         case "object", dict():
             given = {key: item for key, item in value.items() if key in shape["properties"] and item is not None}
+            if unknown := [key for key, item in value.items() if item and key not in (*shape["properties"], *REMARKS)]:
+                raise Failure(f"{name} has no {unknown[0][:80]!r}; it takes {', '.join(shape['properties'])}.")
             if missing := [key for key in shape["required"] if key not in given]:
                 raise Failure(f"{name} needs {' and '.join(missing)}.")
             return {key: conform(item, shape["properties"][key], f"{name}.{key}") for key, item in given.items()}
@@ -2261,7 +2344,8 @@ def arguments_of(call: Block) -> Json:
         raise Failure(call["invalid"])
     arguments = call["arguments"]
     if "oldText" in arguments and "edits" not in arguments:
-        arguments = {**arguments, "edits": [arguments]}
+        edit = {key: value for key, value in arguments.items() if key != "path"}
+        arguments = {"path": arguments.get("path"), "edits": [edit]}
     return cast("Json", conform(arguments, TOOLS[call["name"]].parameters, call["name"]))
 
 
@@ -2288,7 +2372,7 @@ class Toolbox:
         message = result_message(call, self._withhold(result.text))
         message["content"] += [result.image] if result.image else []
         if result.details:
-            message["details"] = result.details | {"diff": self._withhold(result.details["diff"])}
+            message["details"] = {k: self._withhold(v) if k == "diff" else v for k, v in result.details.items()}
         return message
 
 
@@ -2305,7 +2389,7 @@ Summarise the session above in at most {words} words; do not continue it. Give t
 is done, decisions and their reasons, the files read and changed, and what remains. Keep exact paths and errors."""
 
 
-def cut(messages: list[Message], window: int) -> tuple[list[Message], list[Message]]:
+def split_for_summary(messages: list[Message], window: int) -> tuple[list[Message], list[Message]]:
     """Split between exchanges: what is to be summarised, and the newest part, which stays as it is."""
     groups, room = exchanges(messages), min(KEEP_TOKENS, window // 4)
     tail: list[Message] = []
@@ -2317,7 +2401,7 @@ def cut(messages: list[Message], window: int) -> tuple[list[Message], list[Messa
             share = 4 * max(room, window // 4) // max(1, len(results))
             tail = [first]
             for result in results:
-                tail.append({**result, "content": [{"type": "text", "text": clip(text_of(result), share)}]})
+                tail.append({**result, "content": [{"type": "text", "text": elide(text_of(result), share)}]})
             groups.pop()
     return [message for group in groups for message in group], tail
 
@@ -2325,8 +2409,8 @@ def cut(messages: list[Message], window: int) -> tuple[list[Message], list[Messa
 def as_prose(message: Message) -> str:
     """For a summary request, which has no tools and so can hold no calls."""
     if message["role"] == "toolResult":
-        return f"[result] {clip(text_of(message), 2000)}"
-    calls = (f"\n[call] {call['name']} {clip(to_json(call['arguments']), 1000)}" for call in calls_of(message))
+        return f"[result] {elide(text_of(message), 2000)}"
+    calls = (f"\n[call] {call['name']} {elide(to_json(call['arguments']), 1000)}" for call in calls_of(message))
     return f"[{message['role']}] {text_of(message)}{''.join(calls)}"
 
 
@@ -2376,14 +2460,15 @@ class Asker:
 
     def adopt_default(self) -> None:
         """A lane with no model takes the default as soon as there is one."""
-        if self._lane.state["configuration"]["model"] == NO_MODEL != (model := self._accounts.default_model()):
+        if self._lane.state["configuration"]["model"] != NO_MODEL:
+            return
+        if (model := self._accounts.default_model()) != NO_MODEL:
             level = self._accounts.default_level(model)
             self._lane.commit(config_update("model", model), config_update("thinkingLevel", level))
 
     def target(self) -> Target:
         chosen = self._lane.state["configuration"]
-        if chosen["model"] == NO_MODEL:
-            self.adopt_default()
+        self.adopt_default()
         if chosen["model"] == NO_MODEL:
             ways = "Type /login, set a key such as ANTHROPIC_API_KEY, or use --model (as in ollama/NAME)"
             raise Failure(f"There is no model to use. {ways}.")
@@ -2401,6 +2486,8 @@ class Asker:
                 return await self._attempt(target, request(target), self._emit if shown else lambda event: None)
             except ModelError as error:
                 error.args = (self._accounts.withhold_keys(f"{target.provider.name}: {error}", shortest=7),)
+                if self.target().maker != target.maker:  # The user has moved on from the model that failed.
+                    continue
                 if error.kind != "passing" or attempt >= error.attempts:
                     raise
                 delay, attempt = max(2 ** (attempt - 1), error.delay), attempt + 1
@@ -2446,10 +2533,10 @@ class Agent:
         lane = self._lane
         while self._operation["status"] == "open":
             last = next(lane.this_operation(), None)
-            if last and last.get("stopReason") == "error":
+            if last and last.get("stopReason") == "error":  # Recorded as a message, so that a crash keeps it too.
                 raise Failure(last.get("errorMessage", "The request failed."))
             if calls := lane.unanswered_calls():
-                self._record(await self._answer(calls[0]))
+                self._record(await self._run_call(calls[0]))
             elif steering := self._next_queued("steer"):
                 self._deliver(steering)
             elif last and last["role"] != "assistant":
@@ -2460,7 +2547,7 @@ class Agent:
             else:
                 return
 
-    async def _answer(self, call: Block) -> Message:
+    async def _run_call(self, call: Block) -> Message:
         try:
             arguments = arguments_of(call)
         except Failure as error:
@@ -2486,7 +2573,9 @@ class Agent:
         tried, plain_before = set(), history.plain
         while True:
             try:
-                return await self.asker.ask(lambda t: history.request(t, self._system, TOOL_SCHEMAS, context()), True)
+                return await self.asker.ask(
+                    lambda t: history.request(t, self._system, TOOL_SCHEMAS, context()), shown=True
+                )
             except ModelError as error:
                 failure = error
             if failure.kind == "overflow" and "compaction" not in tried and await self._compact_in_run("overflow"):
@@ -2509,9 +2598,10 @@ class Agent:
         return next((queued for queued in self._lane.state["queues"] if queued["kind"] == kind), None)
 
     def _deliver(self, queued: Queued) -> None:
-        """One record moves input from the queue to the transcript, so a crash can neither lose nor double it."""
-        self._lane.commit(self._lane.next_message(queued["message"], queued["entryId"]), durable=False)
-        self._lane.emit({"type": "queue_update", "queues": self._lane.state["queues"]})
+        """The entry's record alone moves input from the queue, so a crash can neither lose nor double it."""
+        left = [each for each in self._lane.state["queues"] if each is not queued]
+        entry = self._lane.next_message(queued["message"], queued["entryId"])
+        self._lane.commit(entry, {"type": "queue_update", "queues": left}, durable=False)
 
     def _record(self, message: Message) -> None:
         """No fsync of its own: the next intent's, or the run's end's, covers it."""
@@ -2543,15 +2633,15 @@ class Agent:
             return False
 
     def can_compact(self, window: int) -> bool:
-        old, tail = cut(messages := self._lane.context(), window)
+        old, tail = split_for_summary(messages := self._lane.context(), window)
         summaries = sum(entry["type"] == "compaction" for entry in self._lane.state["transcript"][:1])
         return len(old) > summaries or estimate_tokens(old + tail) < estimate_tokens(messages) - 100
 
     async def _compact(self, window: int, reason: str) -> None:
         room = 3 * window  # In characters, so a quarter of the window is left for the summary.
         while True:
-            old, tail = cut(self._lane.context(), min(window, room) if reason == "overflow" else window)
-            session = clip("\n\n".join(map(as_prose, old)), room)
+            old, tail = split_for_summary(self._lane.context(), min(window, room) if reason == "overflow" else window)
+            session = elide("\n\n".join(map(as_prose, old)), room)
             try:
                 summary = await self._summarise(session, words=max(150, min(1500, window // 20)))
                 break
@@ -2565,7 +2655,9 @@ class Agent:
 
     async def _summarise(self, session: str, words: int) -> str:
         prompt = text_message("user", SUMMARY_PROMPT.format(session=session, words=words))
-        reply = await self.asker.ask(lambda target: History().request(target, SUMMARY_SYSTEM, [], [prompt]), False)
+        reply = await self.asker.ask(
+            lambda target: History().request(target, SUMMARY_SYSTEM, [], [prompt]), shown=False
+        )
         if reply["stopReason"] != "stop":
             raise ModelError(f"The summary failed, so nothing changed. {reply.get('errorMessage', 'It was cut off.')}")
         return text_of(reply)
@@ -2579,6 +2671,8 @@ class Agent:
             raise Failure("The text is empty.")
         if len(text) > MAX_INPUT_BYTES or len(to_json([message, lane.state["queues"]])) > MAX_INPUT_BYTES:
             raise Failure("The text, with what is queued, is over 16 MiB. Save it to a file, and name the file.")
+        if len(text) > 1 << 20 and len(to_json([message, lane.state])) > MAX_FRAME_BYTES - MAX_INPUT_BYTES:
+            raise Failure("The session cannot hold more text of this size. Use /compact, /rewind or /new first.")
         if lane.state["operation"]:
             queued: Queued = {"entryId": entry_id or new_id(), "kind": kind, "type": "message", "message": message}
             lane.commit({"type": "queue_update", "queues": [*lane.state["queues"], queued]})
@@ -2594,16 +2688,23 @@ class Agent:
         if self._lane.state["operation"]:
             self._emit({"type": "run_resume"})
             self._launch()
-        elif self._lane.state["queues"] and not run_failed(self._lane.state):
+        elif self._lane.state["queues"] and not is_stalled(self._lane.state):
             with suppress(Failure):  # The lane has faulted, and has said so.
                 self.begin({"type": "run_start"})
 
-    def abort(self) -> None:
+    def abort(self, queues: list[Queued]) -> None:
+        """`queues` is what stays queued. It is part of the abort's own record, so that the two happen together."""
         operation = self._operation
         if operation["status"] == "open" and self._task:
-            self._lane.commit({"type": "operation_abort", "operationId": operation["id"]}, regardless=True)
-            self._lane.emit({"type": "queue_update", "queues": []})
+            abort: Event = {"type": "operation_abort", "operationId": operation["id"], "queues": queues}
+            self._lane.commit(abort, regardless=True)
+            self._lane.emit({"type": "queue_update", "queues": queues})
             self._task.cancel()
+
+    def leave(self) -> None:
+        """Before the process exits: let a file change finish, and pay the journal what it is owed."""
+        self.tools.files.changing.acquire(timeout=1)
+        self._lane.commit(regardless=True)
 
     def _launch(self) -> None:
         self.ended, self._summary_failed = Future(), False
@@ -2632,6 +2733,8 @@ class Agent:
 
     def _wind_down(self, operation: Operation) -> None:
         """After an abort: keep the partial text, and give every call a result."""
+        if operation.get("compacting"):
+            self._emit(self._end_event("compaction", "aborted"))
         if partial := operation.get("streamingMessage"):
             self._emit({"type": "message_end"})
             if content := [block for block in partial["content"] if block["type"] != "toolCall"]:
@@ -2680,7 +2783,7 @@ class ModelsService:
 
     def __init__(self, loop: Loop, peer: Peer, accounts: Accounts, asker: Asker) -> None:
         self._loop, self._peer, self._accounts, self._asker = loop, peer, accounts, asker
-        self._dialogs: list[Dialog] = []
+        self._dialogs: list[LoginPrompts] = []
         self._refreshes = 0
 
     def state(self) -> ModelsState:
@@ -2739,7 +2842,7 @@ class ModelsService:
 
     @command
     async def login(self, provider_id: str, auth_type: str) -> None:
-        provider, dialog = self._accounts.provider(provider_id), Dialog(self._peer)
+        provider, dialog = self._accounts.provider(provider_id), LoginPrompts(self._peer)
         ways = {"api_key": login_with_address if provider.local else login_with_key}
         ways |= {"oauth": login_with_browser} if provider.quirks.get("oauth") else {}
         if auth_type not in ways:
@@ -2855,17 +2958,15 @@ class LaneService:
             self._agent.submit("followUp", text, entry_id)
 
     @command
-    async def abort(self) -> list[Queued]:
-        operation = self._lane.state["operation"]
-        if not operation or operation["status"] == "aborting":
-            taken = self._take_queued(None)
-        else:
-            taken = self._lane.state["queues"]  # The abort's own record empties the queue.
-        if operation:
-            ended = self._agent.ended
-            self._agent.abort()
+    async def abort(self, keep_queued: bool = False) -> list[Queued]:
+        queues, ended = self._lane.state["queues"], self._agent.ended
+        if self._lane.state["operation"]:
+            self._agent.abort(queues if keep_queued else [])
+        if not keep_queued:
+            self._take_queued(None)  # For when it was idle, or already aborting.
+        if self._lane.state["operation"]:
             await ended
-        return taken
+        return [] if keep_queued else queues
 
     @command
     async def dequeue(self, entry_id: str | None = None) -> list[Queued]:
@@ -2895,7 +2996,9 @@ class LaneService:
 
     @command
     async def setModel(self, model: ModelRef, keep_default: bool = False) -> None:
-        if not all(isinstance(name, str) and 0 < len(name) <= 500 for name in map(model.get, NO_MODEL)):
+        if not all(
+            isinstance(name, str) and 0 < len(name) <= 500 for name in (model.get("provider"), model.get("modelId"))
+        ):
             raise Failure("A model is {provider, modelId}, and neither may be empty.")
         chosen: ModelRef = {"provider": self._accounts.provider(model["provider"]).id, "modelId": model["modelId"]}
         self._lane.commit(config_update("model", chosen))
@@ -2927,8 +3030,7 @@ class Worker:
     async def describe(self, state_folder: str, journal_path: str, cwd: str) -> Json:
         if not self.agent:
             os.environ["MINI_HOME"] = state_folder
-            with suppress(OSError):
-                os.dup2(open_log(), 2)
+            os.dup2(open_log(), 2)
             self._open(Lane(Journal(journal_path), cwd, list(TOOLS)))
         return {"sessionPath": journal_path, "cwd": cwd}
 
@@ -2963,5 +3065,5 @@ def main() -> None:
     peer.provide(WORKER, worker := Worker(loop, peer))
     loop.run(peer.closed)
     if worker.agent:
-        worker.agent.tools.files.changing.acquire(timeout=1)
+        worker.agent.leave()
     os._exit(0)  # Leaving is just a crash that nobody minds: the journal has all that the next worker needs.

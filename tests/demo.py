@@ -3,6 +3,7 @@
 The terminal, the server, the worker and the tools are the real ones. The model is a script, and the folder is scratch.
 """
 
+import itertools
 import os
 import re
 import subprocess
@@ -63,8 +64,8 @@ def play(box):
     ]
 
     def policy(request):
-        roles = [message["role"] for message in reversed(request.body["messages"])]
-        done = roles[: roles.index("user")].count("tool")
+        since_prompt = itertools.takewhile(lambda m: m["role"] != "user", reversed(request.body["messages"]))
+        done = sum(m["role"] == "tool" and "interrupted" not in m["content"] for m in since_prompt)
         if not done:
             (box.cwd / "lex.py").write_text(LEXER)
         return steps[min(done, 3)]
@@ -80,7 +81,7 @@ def main():
     print(f"This demo's model is scripted, and it works in {box.cwd}. Type any request.")
     try:
         while subprocess.call([*box.command, "--continue", *sys.argv[1:]], cwd=box.cwd, env=env) == 0:
-            if sys.argv[1:] or input("Start it again with --continue? [y/N] ").lower() != "y":
+            if sys.argv[1:] or input("That command needs the demo's scratch home. Run it now? [y/N] ").lower() != "y":
                 break
     except (KeyboardInterrupt, EOFError):
         print()

@@ -51,6 +51,12 @@ def peak_mb(pid):
     return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
+def worker_after(code):
+    """The command for a real worker that runs `code` first."""
+    start = f"import sys; sys.path.append({str(PROJECT)!r}); {code}; import mini_worker; mini_worker.main()"
+    return [sys.executable, "-I", "-c", start]
+
+
 def said(message):
     return "".join(block.get("text", "") for block in message["content"])
 
@@ -188,6 +194,14 @@ class Pane:
     def shows(self, *texts):
         eventually(lambda: all(text in self.text() for text in texts), lambda: f"{texts} on\n{self.text()}")
         return self
+
+    def close(self):
+        """Waits for what ran in it: a presentation that is still there would start the server again."""
+        with suppress(subprocess.CalledProcessError):
+            shell = int(self.tmux("display", "-p", "#{pane_pid}"))
+            inside = [pid for pid, (parent, _) in process_table().items() if parent == shell]
+            self.tmux("kill-server")
+            eventually(lambda: not any(map(running, inside)))
 
     def hides(self, text):
         eventually(lambda: text not in self.text(), self.text)
@@ -332,17 +346,15 @@ class Box:
     def stop_server(self):
         if pid := self.server_pid():
             os.kill(pid, signal.SIGKILL)
-            eventually(lambda: not self.server_pid())
+            eventually(lambda: self.server_pid() != pid)
 
     def close(self):
         for pane in self.panes:
-            with suppress(subprocess.CalledProcessError):
-                pane.tmux("kill-server")
+            pane.close()
         for child in self.children:
             if child is not self.server:
                 child.kill()
                 child.communicate() if child.stdout and not child.stdout.closed else child.wait()
-        eventually(lambda: not self.panes or not any(str(self.root) in args for _, args in process_table().values()))
         self.stop_server()
         if self.server:
             self.server.kill()

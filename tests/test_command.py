@@ -132,6 +132,45 @@ def test_on_a_busy_session_it_queues_and_aborts_no_one(box):
     assert owner.idle() == "completed" and owner.texts("user") == ["long job", "kept"]
 
 
+def test_a_signal_aborts_its_own_prompt_and_leaves_what_others_queued(box):
+    box.script(Say(ending="hang"))
+    process = box.start("-p", "mine")
+    box.requests(1)
+    other = box.attach(latest=True)
+    other.call("lane.followUp", "theirs")
+    process.send_signal(signal.SIGINT)
+    assert process.wait(20) == 130
+    assert other.idle() == "completed" and other.texts("user") == ["mine", "theirs"]
+
+
+def test_a_reader_that_leaves_aborts_the_run(box):
+    box.script(Say(["word "] * 2000, pace=0.01))
+    process = box.start("-p", "hi", "--json")
+    box.requests(1)
+    process.stdout.close()
+    assert process.wait(20) == 141 and box.attach(latest=True).idle() == "aborted"
+
+
+def test_nohup_is_respected(box):
+    box.script(lambda request: box.model.released.wait(30) and Say("still here"))
+    box.command.insert(0, "nohup")
+    process = box.start("-p", "hi")
+    box.requests(1)
+    process.send_signal(signal.SIGHUP)
+    box.model.released.set()
+    assert process.communicate()[0] == "still here\n"
+
+
+def test_input_left_behind_a_failed_run_is_reported_and_not_sent(box):
+    wire = box.attach()
+    box.script(lambda request: box.model.released.wait(30) and error(400, "no"))
+    for text in ("first", "stale"):
+        wire.call("lane.followUp", text)
+    box.model.released.set()
+    wire.idle()
+    assert "stale" in box.mini("-c", "-p", "new")[2] and wire.texts("user") == ["first", "new"]
+
+
 def test_many_cold_starts_elect_one_server(box):
     started = [box.start("-p", f"job {n}") for n in range(6)]
     assert [process.communicate()[0] for process in started] == ["done\n"] * 6
@@ -151,7 +190,7 @@ def test_five_files_run_through_a_symlink_from_inside_a_hostile_project(box):
     os.symlink(box.cwd / "mini.py", box.root / "link")
     box.command[1] = str(box.root / "link")
     box.script(use("bash", command="true"))
-    assert box.mini("-p", "hi") == (0, "done\n", "")
+    assert box.mini("-p", "hi", PYTHONPATH=":/elsewhere") == (0, "done\n", "")
 
 
 def test_instructions_come_from_state_and_ancestors_but_not_from_shared_folders(box):

@@ -34,7 +34,7 @@ def test_the_clients_run_as_printed(box, number):
 def test_the_reference_has_every_frame_method_and_event():
     tokens = [value for value in vars(proto).values() if isinstance(value, proto.Token)]
     methods = [f"`{token.name}.{method}(" for token in tokens for method in token.methods]
-    reducer = SOURCE[SOURCE.index("def reduce(") : SOURCE.index("def run_failed(")]
+    reducer = SOURCE[SOURCE.index("def reduce(") : SOURCE.index("def is_stalled(")]
     cases = {name for line in re.findall(r"case (.*?)(?: if |:)", reducer) for name in re.findall(r'"(\w+)"', line)}
     direct = re.findall(r'(?:MODELS|SESSIONS)\.event\(\s*\{"type": "(\w+)"', SOURCE)
     emitted = re.findall(r'(?:emit|commit|show)\(\s*\{"type": "(\w+)"', SOURCE)

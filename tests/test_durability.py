@@ -2,13 +2,12 @@
 
 import json
 import re
+import resource
 import sys
 
 import pytest
-from harness import PROJECT, check_history, eventually, running, said
+from harness import PROJECT, check_history, eventually, running, said, worker_after
 from scripted import Say, error, serial, use
-
-import mini
 
 OVERFLOW = error(400, "prompt is too long")
 
@@ -108,14 +107,13 @@ def test_a_newer_format_is_refused_untouched(box):
 
 def limited_to(size):
     """A worker whose files cannot grow past `size`: a full disk, with no need for root."""
-    limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size})); "
-    return [*mini.WORKER_COMMAND[:-2], limit + mini.WORKER_START, mini.WORKER_COMMAND[-1]]
+    return worker_after(f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, -1))")
 
 
 def test_a_full_disk_refuses_input_and_changes_nothing(box):
     wire = box.attach(command=limited_to(4000))
     assert "Cannot write the journal" in wire.call("lane.prompt", "x" * 5000)["error"] and not wire.journal.exists()
-    assert wire.call("lane.prompt", "fits")["ok"]
+    assert wire.call("lane.prompt", "fits")["ok"] and wire.call("sessions.list")[0]["title"] == "fits"
     before = wire.journal.read_bytes()
     assert not wire.call("lane.prompt", "x" * 5000)["ok"]
     assert wire.lane()["faulted"] and wire.journal.read_bytes() == before and len(box.model.requests) == 1
@@ -129,12 +127,35 @@ def test_a_full_disk_runs_nothing_unrecorded(box):
     assert wire.events("fault") and not (box.cwd / "ran").exists()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_an_abort_on_a_full_disk_is_recorded_once_there_is_room(box):
+    wire = box.attach()
+    box.script(Say(ending="hang"))
+    wire.call("lane.steer", "go")
+    box.requests(1)
+    wire.call("lane.followUp", "taken back")
+    (worker,) = box.workers()
+    resource.prlimit(worker, resource.RLIMIT_FSIZE, (1, -1))
+    assert wire.call("lane.abort")["queued"] == ["taken back"]
+    resource.prlimit(worker, resource.RLIMIT_FSIZE, (-1, -1))
+    wire.leave()
+    eventually(lambda: not running(worker))
+    assert box.attach(wire.session).idle() == "aborted" and len(box.model.requests) == 1
+
+
+def test_a_queue_record_with_a_damaged_kind_is_skipped(box):
+    wire = box.attach()
+    wire.call("lane.prompt", "make the folder")
+    stored = (PROJECT / "tests" / "format-1.jsonl").read_bytes().replace(b"followUp", b"followUq")
+    assert reopen(box, wire, stored).idle() == "completed"
+
+
 def test_input_and_intents_are_synced_before_they_count(box):
     note = f"os.system('echo %d >> {box.root}/synced' % os.fstat(fd).st_size)"
-    spy = f"import os; real = os.fsync; os.fsync = lambda fd: (real(fd), {note}); "
+    spy = f"import os; real = os.fsync; os.fsync = lambda fd: (real(fd), {note})"
     if sys.platform == "darwin":
         pytest.skip("it syncs with fcntl there")
-    wire = box.attach(command=[*mini.WORKER_COMMAND[:-2], spy + mini.WORKER_START, mini.WORKER_COMMAND[-1]])
+    wire = box.attach(command=worker_after(spy))
     box.script(Say(ending="hang"))
     for text in ("starts a run", "is queued"):
         wire.call("lane.steer", text)

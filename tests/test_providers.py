@@ -7,6 +7,7 @@ import json
 import random
 import re
 import shutil
+import socket
 import ssl
 import subprocess
 import urllib.parse
@@ -191,6 +192,8 @@ def test_a_stream_may_be_cut_at_any_byte(seed):
         (400, {"error": "Incorrect API key given"}, "fatal", "/login"),
         (422, {"message": {"detail": [{"msg": "extra"}]}}, "refused", "extra"),
         (502, {"error": {"message": "upstream", "metadata": {"raw": "the cause"}}}, "passing", "the cause"),
+        (500, {"error": "this model is missing data required for image input"}, "refused", "image"),
+        (400, {"error": "Trying to keep the first 9 tokens when context the overflows."}, "overflow", "keep"),
         (408, "<html>slow</html>", "passing", "slow"),
     ],
 )
@@ -200,8 +203,14 @@ def test_errors_are_classified(status, body, kind, words):
 
 
 def test_errors_inside_a_stream_go_by_their_code():
-    errors = [{"type": "overloaded_error"}, {"code": 502}, {"code": "tool_use_failed", "status_code": 400}]
-    assert [error_in_stream({"error": each}).kind for each in errors] == ["passing", "passing", "refused"]
+    kinds = [
+        ({"type": "overloaded_error"}, "passing"),
+        ({"message": "no code at all"}, "passing"),
+        ({"code": 400}, "refused"),
+        ({"type": "invalid_request_error"}, "refused"),
+        ({"code": "tool_use_failed", "status_code": 400, "failed_generation": 'print("Invalid API key")'}, "passing"),
+    ]
+    assert [(each, error_in_stream({"error": each}).kind) for each, _ in kinds] == kinds
 
 
 def test_hints_about_retrying():
@@ -277,6 +286,27 @@ def test_a_page_that_is_not_a_stream_is_explained(box):
     assert "Sign in to the Wi-Fi" in box.mini("-p", "go")[2]
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [sse({"choices": [{"finish_reason": "function_call_filter: MALFORMED"}]}), b'error: {"code": 500}\n\n'],
+    ids=["finish reason", "error field"],
+)
+def test_a_broken_reply_does_not_pass_for_an_answer(box, ending):
+    box.script(Http(200, sse(delta(content="frag")) + ending + sse("[DONE]")))
+    assert box.mini("-p", "go")[1] == "done\n"
+
+
+def test_a_refusal_that_comes_before_the_upload_ends_is_heard(box):
+    with socket.create_server(("127.0.0.1", 0)) as gateway:
+        box.configure(window=10**8, baseUrl=f"http://127.0.0.1:{gateway.getsockname()[1]}/v1")
+        wire = box.attach()
+        prompt = wire.start("lane.prompt", "x" * 12_000_000)
+        with gateway.accept()[0] as visitor:
+            visitor.recv(100)
+            visitor.sendall(b"HTTP/1.1 413 Too Large\r\nContent-Length: 7\r\n\r\ntoo big")
+        assert "too big" in wire.finish(prompt)["result"]["error"]
+
+
 def test_repeated_call_ids_are_made_unique(box):
     same = Http(200, sse(piece("bash", '{"command": "echo x >> log"}', id="0", index=0), "[DONE]"))
     box.script(same, same)
@@ -300,6 +330,9 @@ def test_a_key_reaches_no_message_and_no_other_host(box):
     elsewhere, wire = Model(), box.attach()
     box.script(error(401, f"{KEY} is wrong"), error(307, "", location=f"{elsewhere.url}/chat/completions"))
     assert "is wrong" in wire.call("lane.prompt", "a")["error"] and "redirect" in wire.call("lane.prompt", "b")["error"]
+    box.configure(apiKey=None, headers={"Authorization": f"Bearer {KEY}"})
+    box.script(error(401, f"{KEY} is wrong"))
+    assert "[key withheld] is wrong" in wire.call("lane.prompt", "by header")["error"]
     box.configure(apiKey=f"{KEY}\nmore")
     assert "line break" in wire.call("lane.prompt", "c")["error"]
     elsewhere.close()

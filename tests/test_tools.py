@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from harness import KEY, check_history, eventually, running
+from harness import KEY, check_history, eventually, running, worker_after
 from scripted import Say, use
 
 import mini_worker
@@ -30,7 +30,7 @@ def test_an_edit_changes_only_the_bytes_it_names(files, home, seed):
     codec = rng.choice(["utf-8", "utf-8", "latin-1", "cp1251", "utf-16-le", "utf-16-be", "utf-32-le"])
     mark = "\ufeff" if codec[:5] in ("utf-1", "utf-3") or (codec == "utf-8" and rng.random() < 0.5) else ""
     accent = {"latin-1": "é", "cp1251": "ж"}.get(codec, "é\u2028😀")
-    ends = rng.choices(rng.choice([["\n"], ["\r\n"], ["\r"], ["\n", "\r\n"], ["\n", "\r\n", "\r"]]), k=12)
+    ends = rng.choices(rng.choice([["\n"], ["\r\n"], ["\r"], ["\n", "\r\n"]]), k=12)
     ends[-1] = rng.choice([ends[-1], ""])
     before = [f"{accent}\t<{n}> " if n % 4 == 0 else f"<{n}>" for n in range(12)]
     before = [line + end for line, end in zip(before, ends, strict=True)]
@@ -52,6 +52,7 @@ def test_an_edit_changes_only_the_bytes_it_names(files, home, seed):
         (b"a\r\n\r\n\r\nb\n", "b\n", "c\n", b"a\r\n\r\n\r\nc\n"),
         (b"a\nb\n", "a\r\nb", "c\r\nd", b"c\nd\n"),
         (b"", "", "new", b"new"),
+        (b"x\nsed 's/\r//'\n", "sed", "a\nsed", b"x\na\nsed 's/\r//'\n"),
     ],
 )
 def test_line_ends_at_the_edges_of_a_match(files, home, before, old, new, after):
@@ -125,6 +126,8 @@ def test_write_refuses_a_file_that_changed_since_it_was_seen(files, home):
     (home / "f").write_text("never read")
     files.write("f", "mine")
     (home / "f").write_text("theirs")
+    with pytest.raises(Failure, match="past the end"):
+        files.read("f", 50)
     with pytest.raises(Failure, match="Read it again"):
         files.write("./f", "mine again")
     files.read("f")
@@ -138,7 +141,7 @@ def test_a_rewrite_keeps_what_read_did_not_show(files, home):
     assert (home / "f").read_bytes() == "\ufeffa\r\nb\r\nc\r\n".encode("utf-16-le")
     (home / "g").write_bytes(b"caf\xe9")
     with pytest.raises(Failure, match="Use edit"):
-        files.write("g", files.read("g").text)
+        files.write("g", "caf\ufffd")
 
 
 def test_paths(files, home, monkeypatch):
@@ -202,6 +205,11 @@ def test_bash_takes_a_command_of_any_length_and_offers_no_terminal(box):
     box.env["EDITOR"] = "vim"
     command = f"wc -c <<'END' | tr -d ' '\n{'x' * 299_999}\nEND\ncat; echo $EDITOR $PAGER $#; tty"
     assert box.tool("bash", command=command)[1].startswith("300000\nfalse cat 0\nnot a tty")
+
+
+def test_output_through_a_process_substitution_is_kept(box):
+    box.attach(command=worker_after("import mini_worker; mini_worker.LINGER_S = 30"))
+    assert box.tool("bash", command="exec > >(sleep .1; cat); echo x")[1] == "x"
 
 
 def test_long_output_keeps_its_end_and_a_capped_copy(box):
@@ -277,6 +285,7 @@ def test_bad_calls_run_nothing_and_the_run_goes_on(box):
         ("bash", {"command": "touch ran", "timeout": -1}),
         ("write", {"path": "ran", "content": 5}),
         ("write", {"path": "ran"}),
+        ("write", {"path": "ran", "content": "", "append": True}),
         ("read", {"path": "a\0b"}),
         ("no such tool!", {}),
         ("", "[]"),

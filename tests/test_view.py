@@ -71,6 +71,11 @@ def snapshot_of(transcript, streaming=None):
         ("2 * 3 * 4, snake_case_name, __init__, \\*x\\*", [" 2 * 3 * 4, snake_case_name, __init__,", " *x*"]),
         ("[docs](http://x) [http://y](http://y)", [" docs (http://x) http://y"]),
         ("- " + "word " * 9 + "\n  10. in", [" • " + "word " * 6 + "word", "   word word", "   10. in"]),
+        ("a/**/*.py b/**/*.py x**2 + y**2", [" a/**/*.py b/**/*.py x**2 + y**2"]),
+        ("f(*args, **kwargs) and g(**opts)", [" f(*args, **kwargs) and g(**opts)"]),
+        ("**with `a**b` in it**", [" with a**b in it"]),
+        ("- ```py\n  x\n  ```\n**after**", ["     x", " after"]),
+        ("| `a \\| b` | c |", [" a | b │ c"]),
         ("> quoted", [" │ quoted"]),
         ("````md\n```\n# **raw**\n````\nafter", ["   ```", "   # **raw**", " after"]),
         ("| a | n |\n|---|--:|\n| 漢字 | 10 |", [" a    │  n", " ─────┼───", " 漢字 │ 10"]),
@@ -160,6 +165,8 @@ SEQUENCES = {
     "\x1b[99;5u": "ctrl+c", "\x1b[27u": "escape", "\x1bOA": "up", "\x1b[1;3A": "alt+up", "\x1b\x1b[A": "alt+up",
     "\x1b[Z": "shift+tab", "\x1b[9;2u": "shift+tab", "\x1b[5~": "pageup", "\x1b[<64;3;9M": "wheelup",
     "\x1b[Ma!!": "wheeldown", "\x1b[<0;3;9m": "", "\x1bb": "alt+b", "\x1b\x7f": "alt+backspace", "\x1b[[A": "",
+    "\x1b[1089::99;5u": "ctrl+c",
+    "\x1b[57417u": "left",
 }  # fmt: skip
 
 
@@ -173,8 +180,8 @@ def test_keys_do_not_depend_on_how_the_bytes_arrive(size):
 
 def test_a_lone_escape_is_told_by_time():
     decoder = KeyDecoder()
-    assert decoder.feed(b"\x1b") == [] and decoder.patience
-    assert decoder.feed(b"") == [Key("escape")] and not decoder.patience
+    assert decoder.feed(b"\x1b") == [] and decoder.wait_s
+    assert decoder.feed(b"") == [Key("escape")] and not decoder.wait_s
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -206,6 +213,7 @@ def test_no_input_raises(seed):
     ("before", "keys", "after"),
     [
         ("one two|", "ctrl+w", "one |"),
+        ("one two three|", "ctrl+w ctrl+w ctrl+y", "one two three|"),
         ("a/b.c|", "alt+backspace", "a/b.|"),
         ("one |two\nx", "ctrl+k ctrl+a ctrl+y", "two|one \nx"),
         ("x\none |two", "ctrl+u", "x\n|two"),
@@ -228,6 +236,17 @@ def test_history_gives_the_draft_back():
     editor.take()
     editor.insert("draft")
     assert [editor.vertical(step) or editor.text for step in (-1, -1, 1, 1)] == ["sent", "sent", "draft", "draft"]
+    editor.vertical(-1)
+    assert (editor.take(), editor.text) == ("sent", "draft")
+
+
+def test_a_listed_model_comes_before_the_name_as_typed():
+    snapshot = snapshot_of([])
+    snapshot["models"] = {
+        "models": [{"provider": "p", "modelId": "two", "contextWindow": 9}],
+        "accounts": [{"id": "p"}],
+    }
+    assert [label for label, _, _ in tui.model_choices(snapshot, "p/tw")] == ["p/two", "p/tw"]
 
 
 def test_the_editor_wraps_at_words_and_masks_secrets():
@@ -247,5 +266,7 @@ def test_path_completion(tmp_path):
     (tmp_path / "src").mkdir()
     for name in ("src/lex.py", "src/lib.py", "src/.hidden"):
         (tmp_path / name).touch()
-    assert tui.path_completions("s", str(tmp_path)) == ["src/"]
+    (tmp_path / "my notes").touch()
+    assert tui.completions("read my n", str(tmp_path)) == ("my n", ["my notes"])
+    assert tui.completions("read @s", str(tmp_path)) == ("s", ["src/"])
     assert tui.path_completions("src/", str(tmp_path)) == ["src/lex.py", "src/lib.py"]
