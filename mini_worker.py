@@ -5,7 +5,8 @@ after a crash are therefore the same code. To see that first, start at `Agent._d
 
 Sections, each using only those above it:
     Files, Journal, Lane, Providers, Model errors, HTTP, Replies, Chat Completions, Anthropic Messages,
-    OpenAI Responses, Requests, Login, File tools, The shell, Tool table, Compaction, Agent, Services, main
+    OpenAI Responses, Requests, Login, File tools, The shell, Tool table, Asking, Compaction,
+    Agent, Services, main
 """
 
 from __future__ import annotations
@@ -401,6 +402,21 @@ class Lane:
         event = self._apply(event)
         if event["type"] != "tool_intent":
             self.publish({**event, "lane": "main"})
+
+    @property
+    def operation(self) -> Operation:
+        """For code that runs only while one is open."""
+        assert self.state["operation"]
+        return self.state["operation"]
+
+    def report(self, event: Event) -> None:
+        """Emit the open operation's progress."""
+        self.emit({**event, "runId": self.operation["id"]})
+
+    def ending(self, kind: str, status: str, problem: str = "") -> Event:
+        event: Event = {"type": f"{kind}_end", "runId": self.operation["id"], "status": status}
+        event |= {"tipId": self.state["tipId"], "endedAt": now_ms()}
+        return {**event, "error": {"message": problem}} if problem else event
 
     def next_entry(self, fields: Entry, entry_id: str | None = None) -> Event:
         link: Entry = {"id": entry_id or new_id(), "parentId": self.state["tipId"], "timestamp": now_ms()}
@@ -2376,6 +2392,69 @@ class Toolbox:
         return message
 
 
+# --- Asking ---
+
+
+class Asker:
+    """Asks the lane's model, and asks again after a passing error. It journals nothing but usage."""
+
+    def __init__(self, loop: Loop, lane: Lane, accounts: Accounts) -> None:
+        self._loop, self._lane, self._accounts = loop, lane, accounts
+
+    def adopt_default(self) -> None:
+        """A lane with no model takes the default as soon as there is one."""
+        if self._lane.state["configuration"]["model"] != NO_MODEL:
+            return
+        if (model := self._accounts.default_model()) != NO_MODEL:
+            level = self._accounts.default_level(model)
+            self._lane.commit(config_update("model", model), config_update("thinkingLevel", level))
+
+    def target(self) -> Target:
+        chosen = self._lane.state["configuration"]
+        self.adopt_default()
+        if chosen["model"] == NO_MODEL:
+            ways = "Type /login, set a key such as ANTHROPIC_API_KEY, or use --model (as in ollama/NAME)"
+            raise Failure(f"There is no model to use. {ways}.")
+        provider = self._accounts.provider(chosen["model"]["provider"])
+        target = Target(provider, chosen["model"]["modelId"], chosen["thinkingLevel"], self._lane.session_id)
+        if target.api not in APIS:
+            raise Failure(f"{self._accounts.declared.path}: the api {target.api!r} is not one of {', '.join(APIS)}.")
+        return target
+
+    async def ask(self, request: Callable[[Target], bytes], shown: bool) -> Message:
+        attempt = 1
+        while True:
+            target = self.target()  # Each time: during a wait the user may have changed the model or the key.
+            try:
+                return await self._attempt(target, request(target), self._lane.report if shown else lambda event: None)
+            except ModelError as error:
+                error.args = (self._accounts.withhold_keys(f"{target.provider.name}: {error}", shortest=7),)
+                if self.target().maker != target.maker:  # The user has moved on from the model that failed.
+                    continue
+                if error.kind != "passing" or attempt >= error.attempts:
+                    raise
+                delay, attempt = max(2 ** (attempt - 1), error.delay), attempt + 1
+                retry: Event = {"attempt": attempt, "maxAttempts": error.attempts, "errorMessage": str(error)}
+            retry["notBefore"] = now_ms() + int(delay * 1000)
+            self._lane.report({"type": "retry_scheduled", **retry})
+            await self._loop.sleep(delay)
+            self._lane.report({"type": "retry_start", **retry})
+
+    async def _attempt(self, target: Target, body: bytes, show: Callable[[Event], None]) -> Message:
+        show({"type": "message_start", "message": assistant_message(target.maker, [], "pending")})
+        try:
+            reply = await stream_reply(self._loop, target, body, show)
+        except Failure:  # Not on an abort, which keeps the partial message.
+            show({"type": "message_end"})
+            raise
+        show({"type": "message_end"})
+        message = finished_message(target, reply, self._lane.call_ids)
+        totals = self._lane.state["stats"]["usage"]
+        totals = {name: totals.get(name, 0) + count for name, count in message["usage"].items()}
+        self._lane.commit({"type": "usage", "totals": totals}, durable=False)
+        return message
+
+
 # --- Compaction ---
 
 KEEP_TOKENS = 20_000
@@ -2422,6 +2501,74 @@ def without_thinking(message: Message) -> Message:
     }
 
 
+class Compactor:
+    """Replaces the older part of the lane's context with a summary."""
+
+    def __init__(self, lane: Lane, asker: Asker) -> None:
+        self.has_failed = False  # In this run, which then does not try again before every request.
+        self._lane, self._asker = lane, asker
+
+    async def if_full(self) -> bool:
+        target, transcript = self._asker.target(), self._lane.state["transcript"]
+        if self.has_failed or transcript[-1]["type"] == "compaction":
+            return False
+        return context_tokens(transcript) > target.window - target.reserve and await self.within_run("threshold")
+
+    async def within_run(self, reason: str) -> bool:
+        """Says whether it worked. A failure is reported, and the run goes on as it was."""
+        if not self.can_help(reason):
+            return False
+        self._lane.report({"type": "compaction_start", "reason": reason, "startedAt": now_ms()})
+        try:
+            await self.compact(reason)
+        except ModelError as error:
+            self.has_failed = True
+            self._lane.emit(self._lane.ending("compaction", "failed", str(error)))
+            return False
+        self._lane.emit(self._lane.ending("compaction", "completed"))
+        return True
+
+    def can_help(self, reason: str) -> bool:
+        """Whether there is more to summarise than an earlier summary, or results to clip."""
+        old, tail = self._split(reason, sys.maxsize)
+        has_summary = any(entry["type"] == "compaction" for entry in self._lane.state["transcript"][:1])
+        clipped = estimate_tokens(self._lane.context()) - estimate_tokens(old + tail)
+        return len(old) > (1 if has_summary else 0) or clipped > 100
+
+    async def compact(self, reason: str) -> None:
+        window = self._asker.target().window
+        room = 3 * window  # In characters, so a quarter of the window is left for the summary.
+        while True:
+            old, tail = self._split(reason, room)
+            session = elide("\n\n".join(map(as_prose, old)), room)
+            try:
+                summary = await self._summarise(session, words=max(150, min(1500, room // 60)))
+                break
+            except ModelError as error:
+                room = min(room, len(session)) // 2
+                if error.kind != "overflow" or room < SMALLEST_SUMMARY_REQUEST:
+                    raise
+        entry: Entry = {"type": "compaction", "summary": summary, "retainedTail": list(map(without_thinking, tail))}
+        entry["tokensBefore"] = context_tokens(self._lane.state["transcript"])
+        self._lane.commit(self._lane.next_entry(entry))
+
+    def _split(self, reason: str, room: int) -> tuple[list[Message], list[Message]]:
+        messages, window = self._lane.context(), self._asker.target().window
+        if reason == "overflow":  # Whatever was declared, the real window is smaller than any request it refused.
+            window = min(window, estimate_tokens(messages), room)
+        return split_for_summary(messages, window)
+
+    async def _summarise(self, session: str, words: int) -> str:
+        def request(target: Target) -> bytes:
+            prompt = text_message("user", SUMMARY_PROMPT.format(session=session, words=words))
+            return History().request(target, SUMMARY_SYSTEM, [], [prompt])
+
+        reply = await self._asker.ask(request, shown=False)
+        if reply["stopReason"] != "stop":
+            raise ModelError(f"The summary failed, so nothing changed. {reply.get('errorMessage', 'It was cut off.')}")
+        return text_of(reply)
+
+
 # --- Agent ---
 
 MAX_INPUT_BYTES = 16 << 20  # As JSON, with all that is queued: a snapshot has to fit in a frame.
@@ -2452,86 +2599,26 @@ def system_prompt(cwd: str) -> str:
     return "\n\n".join(parts)
 
 
-class Asker:
-    """Asks the lane's model, and asks again after a passing error. It journals nothing but usage."""
-
-    def __init__(self, loop: Loop, lane: Lane, accounts: Accounts, emit: Callable[[Event], None]) -> None:
-        self._loop, self._lane, self._accounts, self._emit = loop, lane, accounts, emit
-
-    def adopt_default(self) -> None:
-        """A lane with no model takes the default as soon as there is one."""
-        if self._lane.state["configuration"]["model"] != NO_MODEL:
-            return
-        if (model := self._accounts.default_model()) != NO_MODEL:
-            level = self._accounts.default_level(model)
-            self._lane.commit(config_update("model", model), config_update("thinkingLevel", level))
-
-    def target(self) -> Target:
-        chosen = self._lane.state["configuration"]
-        self.adopt_default()
-        if chosen["model"] == NO_MODEL:
-            ways = "Type /login, set a key such as ANTHROPIC_API_KEY, or use --model (as in ollama/NAME)"
-            raise Failure(f"There is no model to use. {ways}.")
-        provider = self._accounts.provider(chosen["model"]["provider"])
-        target = Target(provider, chosen["model"]["modelId"], chosen["thinkingLevel"], self._lane.session_id)
-        if target.api not in APIS:
-            raise Failure(f"{self._accounts.declared.path}: the api {target.api!r} is not one of {', '.join(APIS)}.")
-        return target
-
-    async def ask(self, request: Callable[[Target], bytes], shown: bool) -> Message:
-        attempt = 1
-        while True:
-            target = self.target()  # Each time: during a wait the user may have changed the model or the key.
-            try:
-                return await self._attempt(target, request(target), self._emit if shown else lambda event: None)
-            except ModelError as error:
-                error.args = (self._accounts.withhold_keys(f"{target.provider.name}: {error}", shortest=7),)
-                if self.target().maker != target.maker:  # The user has moved on from the model that failed.
-                    continue
-                if error.kind != "passing" or attempt >= error.attempts:
-                    raise
-                delay, attempt = max(2 ** (attempt - 1), error.delay), attempt + 1
-                retry: Event = {"attempt": attempt, "maxAttempts": error.attempts, "errorMessage": str(error)}
-            retry["notBefore"] = now_ms() + int(delay * 1000)
-            self._emit({"type": "retry_scheduled", **retry})
-            await self._loop.sleep(delay)
-            self._emit({"type": "retry_start", **retry})
-
-    async def _attempt(self, target: Target, body: bytes, show: Callable[[Event], None]) -> Message:
-        show({"type": "message_start", "message": assistant_message(target.maker, [], "pending")})
-        try:
-            reply = await stream_reply(self._loop, target, body, show)
-        except Failure:  # Not on an abort, which keeps the partial message.
-            show({"type": "message_end"})
-            raise
-        show({"type": "message_end"})
-        message = finished_message(target, reply, self._lane.call_ids)
-        totals = self._lane.state["stats"]["usage"]
-        totals = {name: totals.get(name, 0) + count for name, count in message["usage"].items()}
-        self._lane.commit({"type": "usage", "totals": totals}, durable=False)
-        return message
-
-
 class Agent:
     """Owns the one task that carries out the lane's open operation."""
 
     def __init__(self, loop: Loop, lane: Lane, accounts: Accounts, env: dict[str, str]) -> None:
         self.tools = Toolbox(loop, lane.cwd, env, accounts.withhold_keys)
-        self.asker = Asker(loop, lane, accounts, self._emit)
+        self.asker = Asker(loop, lane, accounts)
+        self.compactor = Compactor(lane, self.asker)
         self.ended: Future[Json] = Future()  # Of the latest operation.
         self._loop, self._lane, self._accounts = loop, lane, accounts
         self._task: Task | None = None
         self._history = History()
         self._system = ""
         self._recent_calls: deque[int] = deque(maxlen=6)
-        self._summary_failed = False
 
     # The run loop
 
     async def _drive(self) -> None:
         """Look at what is recorded, take the next step, and record it."""
         lane = self._lane
-        while self._operation["status"] == "open":
+        while self._lane.operation["status"] == "open":
             last = next(lane.this_operation(), None)
             if last and last.get("stopReason") == "error":  # Recorded as a message, so that a crash keeps it too.
                 raise Failure(last.get("errorMessage", "The request failed."))
@@ -2540,7 +2627,7 @@ class Agent:
             elif steering := self._next_queued("steer"):
                 self._deliver(steering)
             elif last and last["role"] != "assistant":
-                if not await self._compact_if_full():
+                if not await self.compactor.if_full():
                     self._record(await self._reply())
             elif follow_up := self._next_queued("followUp"):
                 self._deliver(follow_up)
@@ -2560,31 +2647,30 @@ class Agent:
 
         def show_tail(tail: str) -> None:
             content = [{"type": "text", "text": self._accounts.withhold_keys(tail)}]
-            self._emit({"type": "tool_update", **which, "partialResult": {"content": content}})
+            self._lane.report({"type": "tool_update", **which, "partialResult": {"content": content}})
 
         self.tools.shell.on_progress = show_tail
-        self._emit({"type": "tool_start", **which, "args": call["arguments"], "startedAt": now_ms()})
+        self._lane.report({"type": "tool_start", **which, "args": call["arguments"], "startedAt": now_ms()})
         return self._note_repeats(call, await self.tools.run(call, arguments))
 
     async def _reply(self) -> Message:
-        """The model's next message. An overflow and a refusal each get one remedy; a failure is a message too."""
+        """The model's next message. An overflow and a refusal each have a remedy; a failure is a message too."""
         self._system = self._system or system_prompt(self._lane.cwd)
-        history, context = self._history, self._lane.context
-        tried, plain_before = set(), history.plain
+        history, compacted, plain_before = self._history, False, self._history.plain
+
+        def request(target: Target) -> bytes:
+            return history.request(target, self._system, TOOL_SCHEMAS, self._lane.context())
+
         while True:
             try:
-                return await self.asker.ask(
-                    lambda t: history.request(t, self._system, TOOL_SCHEMAS, context()), shown=True
-                )
+                return await self.asker.ask(request, shown=True)
             except ModelError as error:
-                failure = error
-            if failure.kind == "overflow" and "compaction" not in tried and await self._compact_in_run("overflow"):
-                tried.add("compaction")
-            elif failure.kind in ("refused", "overflow") and history.simplify(context(), str(failure)):
-                tried.add("plainer request")
-            else:
-                history.plain = plain_before  # It did not help, so images and thinking were not the cause.
-                return assistant_message(self.asker.target().maker, [], "error", str(failure))
+                kind, complaint = error.kind, str(error)
+            if kind == "overflow" and not compacted and await self.compactor.within_run("overflow"):
+                compacted = True
+            elif kind not in ("refused", "overflow") or not history.simplify(self._lane.context(), complaint):
+                history.plain = plain_before  # Images and old thinking were not the cause, so they stay.
+                return assistant_message(self.asker.target().maker, [], "error", complaint)
 
     def _note_repeats(self, call: Block, result: Message) -> Message:
         self._recent_calls.append(seen := hash((call["name"], to_json(call["arguments"]), to_json(result["content"]))))
@@ -2605,62 +2691,7 @@ class Agent:
 
     def _record(self, message: Message) -> None:
         """No fsync of its own: the next intent's, or the run's end's, covers it."""
-        self._lane.commit({**self._lane.next_message(message), "runId": self._operation["id"]}, durable=False)
-
-    # Compaction
-
-    async def _compact_if_full(self) -> bool:
-        target, transcript = self.asker.target(), self._lane.state["transcript"]
-        if self._summary_failed or transcript[-1]["type"] == "compaction":
-            return False
-        return context_tokens(transcript) > target.window - target.reserve and await self._compact_in_run("threshold")
-
-    async def _compact_in_run(self, reason: str) -> bool:
-        """Says whether it worked. A failure is reported, and the run goes on as it was."""
-        window = self.asker.target().window
-        if reason == "overflow":  # Whatever was declared, the real window is smaller than what was just sent.
-            window = min(window, estimate_tokens(self._lane.context()))
-        if not self.can_compact(window):
-            return False
-        self._emit({"type": "compaction_start", "reason": reason, "startedAt": now_ms()})
-        try:
-            await self._compact(window, reason)
-            self._emit(self._end_event("compaction", "completed"))
-            return True
-        except ModelError as error:
-            self._summary_failed = True
-            self._emit(self._end_event("compaction", "failed", str(error)))
-            return False
-
-    def can_compact(self, window: int) -> bool:
-        old, tail = split_for_summary(messages := self._lane.context(), window)
-        summaries = sum(entry["type"] == "compaction" for entry in self._lane.state["transcript"][:1])
-        return len(old) > summaries or estimate_tokens(old + tail) < estimate_tokens(messages) - 100
-
-    async def _compact(self, window: int, reason: str) -> None:
-        room = 3 * window  # In characters, so a quarter of the window is left for the summary.
-        while True:
-            old, tail = split_for_summary(self._lane.context(), min(window, room) if reason == "overflow" else window)
-            session = elide("\n\n".join(map(as_prose, old)), room)
-            try:
-                summary = await self._summarise(session, words=max(150, min(1500, window // 20)))
-                break
-            except ModelError as error:
-                room = min(room, len(session)) // 2
-                if error.kind != "overflow" or room < SMALLEST_SUMMARY_REQUEST:
-                    raise
-        entry: Entry = {"type": "compaction", "summary": summary, "retainedTail": list(map(without_thinking, tail))}
-        entry["tokensBefore"] = context_tokens(self._lane.state["transcript"])
-        self._lane.commit(self._lane.next_entry(entry))
-
-    async def _summarise(self, session: str, words: int) -> str:
-        prompt = text_message("user", SUMMARY_PROMPT.format(session=session, words=words))
-        reply = await self.asker.ask(
-            lambda target: History().request(target, SUMMARY_SYSTEM, [], [prompt]), shown=False
-        )
-        if reply["stopReason"] != "stop":
-            raise ModelError(f"The summary failed, so nothing changed. {reply.get('errorMessage', 'It was cut off.')}")
-        return text_of(reply)
+        self._lane.commit({**self._lane.next_message(message), "runId": self._lane.operation["id"]}, durable=False)
 
     # Starting and ending operations
 
@@ -2686,7 +2717,7 @@ class Agent:
     def carry_on(self) -> None:
         """With no task running: take up an operation that a crash left open, or input that waited for one to end."""
         if self._lane.state["operation"]:
-            self._emit({"type": "run_resume"})
+            self._lane.report({"type": "run_resume"})
             self._launch()
         elif self._lane.state["queues"] and not is_stalled(self._lane.state):
             with suppress(Failure):  # The lane has faulted, and has said so.
@@ -2694,7 +2725,7 @@ class Agent:
 
     def abort(self, queues: list[Queued]) -> None:
         """`queues` is what stays queued. It is part of the abort's own record, so that the two happen together."""
-        operation = self._operation
+        operation = self._lane.operation
         if operation["status"] == "open" and self._task:
             abort: Event = {"type": "operation_abort", "operationId": operation["id"], "queues": queues}
             self._lane.commit(abort, regardless=True)
@@ -2707,9 +2738,9 @@ class Agent:
         self._lane.commit(regardless=True)
 
     def _launch(self) -> None:
-        self.ended, self._summary_failed = Future(), False
+        self.ended, self.compactor.has_failed = Future(), False
         self._recent_calls.clear()
-        self._task = self._loop.task(self._operate(self._operation, self.ended))
+        self._task = self._loop.task(self._operate(self._lane.operation, self.ended))
         self._loop.soon(self._task.step)
 
     async def _operate(self, operation: Operation, ended: Future[Json]) -> None:
@@ -2719,47 +2750,27 @@ class Agent:
                 if operation["kind"] == "run":
                     await self._drive()
                 elif operation["status"] == "open" and operation["fromTipId"] == self._lane.state["tipId"]:
-                    await self._compact(self.asker.target().window, "manual")
+                    await self.compactor.compact("manual")
             if operation["status"] == "aborting":
                 status = "aborted"
                 self._wind_down(operation)
         except Exception as error:
             status, problem = "failed", str(error) if isinstance(error, Failure) else report_bug(error)
-        self._lane.commit(
-            {**self._end_event(operation["kind"], status, problem), "runId": operation["id"]}, regardless=True
-        )
+        self._lane.commit(self._lane.ending(operation["kind"], status, problem), regardless=True)
         ended.resolve(self._lane.state["lastResult"])
         self.carry_on()
 
     def _wind_down(self, operation: Operation) -> None:
         """After an abort: keep the partial text, and give every call a result."""
         if operation.get("compacting"):
-            self._emit(self._end_event("compaction", "aborted"))
+            self._lane.emit(self._lane.ending("compaction", "aborted"))
         if partial := operation.get("streamingMessage"):
-            self._emit({"type": "message_end"})
+            self._lane.report({"type": "message_end"})
             if content := [block for block in partial["content"] if block["type"] != "toolCall"]:
                 self._record({**partial, "content": content, "stopReason": "aborted"})
         for call in self._lane.unanswered_calls():
             text = INTERRUPTED if call["id"] in self._lane.begun else "Not run: the user aborted."
             self._record(result_message(call, text, failed=True))
-
-    def _end_event(self, kind: str, status: str, problem: str = "") -> Event:
-        event: Event = {
-            "type": f"{kind}_end",
-            "status": status,
-            "tipId": self._lane.state["tipId"],
-            "endedAt": now_ms(),
-        }
-        return {**event, "error": {"message": problem}} if problem else event
-
-    def _emit(self, event: Event) -> None:
-        self._lane.emit({**event, "runId": self._operation["id"]})
-
-    @property
-    def _operation(self) -> Operation:
-        operation = self._lane.state["operation"]
-        assert operation
-        return operation
 
 
 # --- Services ---
@@ -2982,7 +2993,7 @@ class LaneService:
     @command
     async def compact(self) -> None:
         self._require_idle()
-        if not self._agent.can_compact(self._agent.asker.target().window):
+        if not self._agent.compactor.can_help("manual"):
             raise Failure("Nothing to compact: the whole conversation is recent enough to stay as it is.")
         self._agent.begin({"type": "compaction_start", "reason": "manual"})
         await self._require_completion()
