@@ -245,6 +245,7 @@ def run(flags: dict[str, str], head_start: HeadStart) -> int:
         return print_mode(loop, client, text, "--json" in flags)
     import mini_tui
 
+    gc.freeze()
     gc.enable()
     return mini_tui.main(loop, client)
 

@@ -161,6 +161,7 @@ if TYPE_CHECKING:  # Only mypy needs the shapes; on the wire they are plain JSON
         sessionPath: str
         lane: LaneState
         models: ModelsState
+        partial: NotRequired[bool]  # the transcript lacks its older entries
 
     class Watch(TypedDict):
         subscriptionId: str
@@ -230,7 +231,7 @@ class Token(Generic[Api, Payload]):
 
 
 def _matches(value: object, hint: str) -> bool:
-    plain = {"str": str, "bool": bool, "None": type(None)}  # Any other hint names a JSON object.
+    plain = {"str": str, "int": int, "bool": bool, "None": type(None)}  # Any other hint names a JSON object.
     return any(isinstance(value, plain.get(name, dict)) for name in hint.split(" | "))
 
 
@@ -243,7 +244,7 @@ class SessionsApi(Protocol):
 
 
 class LaneApi(Protocol):
-    async def watch(self, presentation_id: str) -> Watch: ...
+    async def watch(self, presentation_id: str, newest: int | None = None) -> Watch: ...
     async def start(self, subscription_id: str) -> None: ...
     async def unwatch(self, subscription_id: str) -> None: ...
     async def prompt(self, text: str, entry_id: str | None = None) -> Outcome: ...
@@ -1035,6 +1036,7 @@ class Client:
         self.on_lost: Callable[[], None] = lambda: None
         self.trace: Callable[[str, Json], None] | None = None
         self.attached: Future[None] = Future()  # Done while there is a connection; replaced when that is lost.
+        self.preview: int | None = None  # Get this many entries first, to have something to show while the rest loads.
         self.session_id = session_id
         self._loop, self._start_server, self._model = loop, start_server, model
         self._options: AttachOptions = options or {}
@@ -1098,7 +1100,9 @@ class Client:
         peer.on(SESSIONS, lambda event: peer.close(f"reported that the worker {event['reason']}"))
         with suppress(Disconnected):
             await self._attach()
-            await self._watch()
+            await self._watch(newest=None if self.replica else self.preview)
+            if self.snapshot.get("partial"):
+                await self._watch()
             self.attached.resolve(None)
         reason = await peer.closed
         if self.attached.done:
@@ -1113,7 +1117,7 @@ class Client:
     async def _attach(self) -> None:
         os.umask(umask := os.umask(0o077))
         options: AttachOptions = {"protocol": PROTOCOL, "env": dict(os.environ), "umask": umask, **self._options}
-        self._presentation_id = new_id()
+        self._presentation_id, self._subscription_id = new_id(), ""
         named = self.session_id
         self.session_id = await self.sessions.attach(named, self._cwd, self._presentation_id, options)
         if not named:
@@ -1122,17 +1126,17 @@ class Client:
             keep_default = True
             checked(await self.lane.setModel(self._model, keep_default))
 
-    async def _watch(self) -> None:
+    async def _watch(self, newest: int | None = None) -> None:
         """First attach and rebase are the same: take a new subscription, then drop the old one.
 
         The worker holds back the events between `watch` and `start`, so none is missed and none comes twice.
         """
-        opened = await self.lane.watch(self._presentation_id)
+        opened = await self.lane.watch(self._presentation_id, newest)
         previous, self._subscription_id = self._subscription_id, opened["subscriptionId"]
         self.snapshot = opened["snapshot"]
         self.on_snapshot()
         await self.lane.start(self._subscription_id)
-        if previous and self.attached.done:
+        if previous:
             await self.lane.unwatch(previous)
 
     async def _rebase(self) -> None:

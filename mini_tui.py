@@ -525,7 +525,7 @@ class Transcript:
         self.notices: list[Piece] = []
         self.anchor: Position | None = None  # Of the top row, while the reader has scrolled up.
         self._top: Position = (-1, 0, 0)
-        self._cache: dict[tuple[str, bool], list[Piece]] = {}
+        self.cache: dict[tuple[str, bool], list[Piece]] = {}
         self._streaming: tuple[object, dict[int, Markdown]] = None, {}
 
     def view(self, lane: LaneState, width: int, height: int, scroll: int, now: int) -> list[Row]:
@@ -551,11 +551,11 @@ class Transcript:
         return [row for _, row in found[:height]]
 
     def _entry_pieces(self, transcript: list[Entry], index: int) -> list[Piece]:
-        if (key := (transcript[index]["id"], self.unfolded)) not in self._cache:
-            if len(self._cache) > 500:
-                self._cache.clear()
-            self._cache[key] = entry_pieces(transcript, index, self.unfolded)
-        return self._cache[key]
+        if (key := (transcript[index]["id"], self.unfolded)) not in self.cache:
+            if len(self.cache) > 500:
+                self.cache.clear()
+            self.cache[key] = entry_pieces(transcript, index, self.unfolded)
+        return self.cache[key]
 
     def _live_pieces(self, lane: LaneState, now: int) -> list[Piece]:
         if not (operation := lane["operation"]):
@@ -1010,6 +1010,11 @@ class Screen:
         rest = [clip(each, width) for each in (*above[room:], *typed, *below)]
         return (above[:room] + rest)[:height], (len(above) + row, min(column, width - 1))
 
+    def forget_layout(self) -> None:
+        """For a new snapshot, which may have entries before those seen so far."""
+        self.transcript.cache.clear()
+        self._context = None, 0
+
     def _waiting(self, lane: LaneState, width: int) -> list[Row]:
         kinds = {"steer": "[steer] ", "followUp": "[follow-up] "}
         texts = [(kinds[queued["kind"]], text_of(queued["message"])) for queued in lane["queues"][:5]]
@@ -1183,6 +1188,7 @@ class App:
         self._flow: Task | None = None  # The command that owns the dialog.
         self._run_started = 0
         self._greeted = False
+        client.preview = terminal.height
         client.on_snapshot, client.on_event = self._on_snapshot, self._on_event
         client.on_models, client.on_lost = self._on_models, self._on_lost
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
@@ -1434,9 +1440,10 @@ class App:
     def _on_snapshot(self) -> None:
         screen, transcript = self.screen, self._replica["transcript"]
         screen.connected = True
+        screen.forget_layout()
         if error := self._client.snapshot["models"].get("error"):
             screen.transcript.notices = problem(error)
-        if not self._greeted:
+        if not self._greeted and "partial" not in self._client.snapshot:
             self._greeted = True
             screen.editor.history[:0] = [text_of(each) for each in messages_of(transcript) if each["role"] == "user"]
             if not error and not self._replica["configuration"]["model"]["modelId"]:

@@ -932,15 +932,12 @@ def open_url(url: str, headers: dict[str, str], body: bytes | None, connect: obj
 
 def paced(source: io.BufferedIOBase) -> Iterator[bytes]:
     """A body as it arrives. When it trickles, the thread wakes once a frame rather than once a token."""
-    hang_up = select.poll()
+    more, hang_up = select.poll(), select.poll()
+    more.register(source, select.POLLIN)
     hang_up.register(source, getattr(select, "POLLRDHUP", select.POLLHUP))
-    while True:
-        asked = time.monotonic()
-        if not (piece := source.read1(1 << 18)):
-            return
-        trickling = len(piece) < 4096 and time.monotonic() - asked > 0.001  # It had caught up, and had to wait.
+    while piece := source.read1(1 << 18):
         yield piece
-        if trickling:
+        if len(piece) < 8192 and not more.poll(0):
             hang_up.poll(1000 * STREAM_INTERVAL_S)  # The server closes after the last byte, which ends this nap.
 
 
@@ -1015,7 +1012,7 @@ class Transfer:
                 if response.status >= 300:
                     headers = {name.lower(): value for name, value in response.headers.items()}
                     return classify(response.status, response.read(1 << 16).decode(errors="replace"), headers)
-                pieces = paced(response.fp if response.chunked else response)
+                pieces = paced(response.fp) if response.chunked else iter(lambda: response.read1(1 << 18), b"")
                 for piece in dechunk(pieces) if response.chunked else pieces:
                     self._inbox.append(piece)
                     if len(self._inbox) == 1:  # Otherwise the loop has been told already.
@@ -2913,7 +2910,7 @@ class LaneService:
     def detach(self, presentation_id: str) -> None:
         self._subscriptions = {k: v for k, v in self._subscriptions.items() if v.presentation_id != presentation_id}
 
-    async def watch(self, presentation_id: str) -> Watch:
+    async def watch(self, presentation_id: str, newest: int | None = None) -> Watch:
         """The snapshot is encoded as this returns, so it and the held events meet with no gap and no overlap."""
         lane, name = self._lane, new_id()
         self._subscriptions[name] = Subscription(self._peer.caller or presentation_id)
@@ -2924,6 +2921,8 @@ class LaneService:
             "lane": lane.state,
             "models": self._models.state(),
         }
+        if newest and 0 < newest < len(lane.state["transcript"]):
+            snapshot |= {"lane": {**lane.state, "transcript": lane.state["transcript"][-newest:]}, "partial": True}
         return {"subscriptionId": name, "snapshot": snapshot}
 
     async def start(self, subscription_id: str) -> None:

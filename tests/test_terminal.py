@@ -121,6 +121,16 @@ def test_suspend_and_the_external_editor_leave_the_run_alone(box):
     assert last_prompt(box, 2) == "draft edited" and modes(pane) == "11"
 
 
+def test_a_long_session_reopens_whole(box):
+    wire = box.attach()
+    for n in range(20):
+        wire.call("lane.prompt", f"prompt {n}.")
+    pane = opened(box, "-c").shows("prompt 19.").type("more", "Enter").shows("> more", "done")
+    box.requests(21)
+    pane.type(*["PPage"] * 6).shows("prompt 0.").type(*["Up"] * 21, "Enter")
+    assert last_prompt(box, 22) == "prompt 0."
+
+
 def test_scrolling_and_resizing(box):
     box.script(Say("".join(f"row {n}.\n" for n in range(200))))
     pane = opened(box).type("go", "Enter").shows("row 199.").type("PPage").shows("more below").hides("row 199.")
