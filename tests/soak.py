@@ -60,7 +60,7 @@ class Soak:
             return Say(["word " * 20] * 4, pace=0.003, tokens=len(request.raw) // 4)
         if roll < 0.56:
             return error(503, "busy")
-        after = self.rng.choice(["true"] * 6 + ["sleep .03"] * 3 + [f"{LONG_SLEEP} & wait"])
+        after = self.rng.choice(["true"] * 6 + ["sleep .03"] * 3 + [f"[ -e calm ] || {LONG_SLEEP} & wait"])
         calls = [("bash", {"command": f"echo {next(serial)} >> log; {after}"}) for _ in range(self.rng.randint(1, 2))]
         return Say(calls=calls, tokens=len(request.raw) // 4)
 
@@ -97,6 +97,7 @@ class Soak:
     def finish(self):
         """Let the session run dry, end everything, and count."""
         self.calm = True
+        (self.box.cwd / "calm").touch()
         self.terminal.close()
         for printer in self.printers:
             printer.kill()
