@@ -932,12 +932,11 @@ def open_url(url: str, headers: dict[str, str], body: bytes | None, connect: obj
 
 def paced(source: io.BufferedIOBase) -> Iterator[bytes]:
     """A body as it arrives. When it trickles, the thread wakes once a frame rather than once a token."""
-    more, hang_up = select.poll(), select.poll()
-    more.register(source, select.POLLIN)
-    hang_up.register(source, getattr(select, "POLLRDHUP", select.POLLHUP))
     while piece := source.read1(1 << 18):
         yield piece
-        if len(piece) < 8192 and not more.poll(0):
+        if sys.platform == "linux" and len(piece) < 8192 and not select.select([source], [], [], 0)[0]:
+            hang_up = select.poll()
+            hang_up.register(source, select.POLLRDHUP)  # Only Linux has it.
             hang_up.poll(1000 * STREAM_INTERVAL_S)  # The server closes after the last byte, which ends this nap.
 
 
@@ -2096,8 +2095,10 @@ STOP_GRACE_S = 0.3  # Between SIGTERM and SIGKILL: enough for git to remove its 
 
 # The command arrives on stdin once the guard knows the group, so that no instant is unguarded. It may have any length.
 GATE = 'IFS= read -r -d "" mini_command && exec </dev/null && eval -- "$mini_command"'
-# When the worker's end of the pipe closes, however it dies. pkill gets those, like timeout(1), that left the group.
-GUARD = 'while read -r line; do id=$line; done; [ -n "$id" ] && { kill -s KILL -- "-$id"; pkill -KILL -s "$id"; }'
+# It acts when the worker's end of the pipe closes, however the worker dies.
+GUARD = 'while read -r line; do id=$line; done; [ -n "$id" ] || exit; kill -s KILL -- "-$id"'
+if sys.platform == "linux":  # Elsewhere -s is missing, or means something else.
+    GUARD += '; pkill -KILL -s "$id"'  # For those, like timeout(1), that left the group but not the session.
 NO_INTERACTION = {
     **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR", "HGEDITOR", "SVN_EDITOR"), "false"),
     **dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER", "GH_PAGER", "SYSTEMD_PAGER", "AWS_PAGER"), "cat"),

@@ -169,7 +169,8 @@ def test_input_and_intents_are_synced_before_they_count(box):
 @pytest.mark.parametrize("victim", ["worker", "server"])
 def test_a_killed_command_is_not_repeated_and_leaves_nothing_running(box, victim):
     wire, pids = box.attach(), box.cwd / "pids"
-    box.script(use("bash", command="sleep 99 & echo $! >> pids; set -m; sleep 99 & echo $! $$ >> pids; wait"))
+    own_group = "set -m" if sys.platform == "linux" else "true"
+    box.script(use("bash", command=f"sleep 99 & echo $! >> pids; {own_group}; sleep 99 & echo $! $$ >> pids; wait"))
     wire.start("lane.prompt", "go")
     eventually(lambda: pids.exists() and len(pids.read_text().split()) == 3)
     box.crash(victim)
