@@ -1107,7 +1107,7 @@ class Client:
         reason = await peer.closed
         if self.attached.done:
             self.attached = Future()
-        if self.session_id and self.replica:
+        if self.replica and self.snapshot["sessionId"] == self.session_id:  # After a switch it is the old one's.
             unused = not self.replica["transcript"]  # Then it may have no journal, and its model is known only here.
             model = self.replica["configuration"]["model"]
             self._options["create"], self._model = unused, model if unused and model["modelId"] else None
