@@ -1,10 +1,12 @@
 """Real processes in a scratch home: a server, clients on its socket, the command line, and terminals."""
 
+import compileall
 import fcntl
 import itertools
 import json
 import os
 import pty
+import re
 import select
 import shlex
 import shutil
@@ -25,6 +27,8 @@ from scripted import Model, Say, use
 PROJECT = Path(__file__).resolve().parent.parent
 CHAT, MESSAGES, RESPONSES = APIS = ("openai-completions", "anthropic-messages", "openai-responses")
 KEY = "sk-test-0123456789abcdef"
+LINUX = sys.platform == "linux"
+PATIENCE_S = 60  # For any one wait. It is there to end a hang, and measures nothing.
 
 
 def eventually(check, describe=lambda: "", patience=20):
@@ -36,11 +40,34 @@ def eventually(check, describe=lambda: "", patience=20):
     return value
 
 
+def finish(loop, awaitable, patience=20):
+    """`loop.run`, with a deadline."""
+
+    def give_up():
+        raise AssertionError("the loop never finished")
+
+    timer = loop.later(patience, give_up)
+    try:
+        return loop.run(awaitable)
+    finally:
+        timer.cancel()
+
+
 def process_table():
     """{pid: (parent, command line)} of what is running."""
-    rows = subprocess.check_output(["ps", "-Aww", "-o", "pid=,ppid=,stat=,args="], text=True, errors="replace")
-    fields = (row.split(None, 3) for row in rows.splitlines())
-    return {int(f[0]): (int(f[1]), f[3]) for f in fields if len(f) == 4 and not f[2].startswith("Z")}
+    if not LINUX:
+        command = ["ps", "-Aww", "-o", "pid=,ppid=,stat=,args="]
+        rows = subprocess.check_output(command, text=True, errors="replace", timeout=PATIENCE_S)
+        fields = (row.split(None, 3) for row in rows.splitlines())
+        return {int(f[0]): (int(f[1]), f[3]) for f in fields if len(f) == 4 and not f[2].startswith("Z")}
+    table = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, ValueError):  # It has just ended.
+            state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            words = Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0").replace(b"\0", b" ")
+            if state != b"Z":
+                table[int(pid)] = (int(parent), words.decode(errors="replace"))
+    return table
 
 
 def running(pid):
@@ -90,6 +117,11 @@ def check_history(request):
     assert not owed, "a call with no result"
 
 
+def output_of(process, stdin=None):
+    """What a process prints, up to its end."""
+    return process.communicate(stdin, timeout=PATIENCE_S)[0]
+
+
 class Wire:
     """A presentation on a bare socket. It shares no code with mini."""
 
@@ -101,6 +133,7 @@ class Wire:
             self.socket.close()
             raise
         self.id, self.frames, self.replies, self.open = os.urandom(4).hex(), [], {}, True
+        self.answers_pings = True
         self._numbers, self._arrived = itertools.count(1), threading.Condition()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -111,7 +144,7 @@ class Wire:
                     self.frames.append(frame)
                     self.replies[frame.get("id")] = frame
                     self._arrived.notify_all()
-                if frame["kind"] == "ping":
+                if frame["kind"] == "ping" and self.answers_pings:
                     self.send(frame)
         with self._arrived:
             self.open = False
@@ -127,7 +160,8 @@ class Wire:
 
     def finish(self, number):
         with self._arrived:
-            self._arrived.wait_for(lambda: number in self.replies or not self.open, 120)
+            self._arrived.wait_for(lambda: number in self.replies or not self.open, PATIENCE_S)
+        assert number in self.replies, "no answer came" if self.open else "the connection closed"
         return self.replies[number]
 
     def call(self, method, *args):
@@ -163,6 +197,10 @@ class Wire:
         eventually(lambda: not self.lane()["operation"])
         return self.lane().get("lastResult", {}).get("status")
 
+    def go_silent(self):
+        self.answers_pings = False
+        self.call("sessions.list")  # Any answer to a ping that was under way has left by now.
+
     def leave(self):
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
@@ -177,7 +215,8 @@ class Pane:
         self.type(line, "Enter")
 
     def tmux(self, *words, stdin=None):
-        return subprocess.check_output([*self._tmux, *map(str, words)], input=stdin, env=self._env, encoding="utf-8")
+        command = [*self._tmux, *map(str, words)]
+        return subprocess.check_output(command, input=stdin, env=self._env, encoding="utf-8", timeout=PATIENCE_S)
 
     def type(self, *keys):
         for key in keys:
@@ -233,14 +272,15 @@ class Pty:
 
     def until(self, text):
         recent = b""
+        deadline = time.monotonic() + PATIENCE_S
         while text.encode() not in recent:
-            data = self.read(60)
-            assert data, f"{text!r} never came"
+            data = self.read(PATIENCE_S)
+            assert data and time.monotonic() < deadline, f"{text!r} never came"
             recent = recent[-200:] + data
 
     def close(self):
         self.process.kill()
-        self.process.wait()
+        self.process.wait(PATIENCE_S)
         os.close(self.fd)
 
 
@@ -266,6 +306,22 @@ class Box:
     def providers(self, **providers):
         (self.state / "models.json").write_text(json.dumps({"providers": providers}))
 
+    def set_constants(self, **constants):
+        """From now on run a copy of mini with these values, in every role, so that no test waits long."""
+        copy = self.root / "copy"
+        copy.mkdir()
+        missing = set(constants)
+        for path in PROJECT.glob("mini*.py"):
+            source = path.read_text()
+            for name, value in constants.items():
+                source, count = re.subn(rf"(?m)^{name} = .*$", f"{name} = {value!r}", source)
+                if count:
+                    missing.discard(name)
+            (copy / path.name).write_text(source)
+        assert not missing, f"mini has no constants {missing}"
+        compileall.compile_dir(copy, quiet=1)  # Or a slow first start might pass for silence.
+        self.command[-1] = str(copy / "mini.py")
+
     def script(self, *replies):
         self.model.script += replies
 
@@ -282,7 +338,7 @@ class Box:
 
     def mini(self, *flags, stdin="", **options):
         process = self.start(*flags, stdin=subprocess.PIPE, **options)
-        out, err = process.communicate(stdin, timeout=60)
+        out, err = process.communicate(stdin, timeout=PATIENCE_S)
         assert "Traceback" not in err
         return process.returncode, out, err
 
@@ -323,7 +379,7 @@ class Box:
             os.kill(pid, signal.SIGKILL)
         eventually(lambda: not any(map(running, workers)))
         if victim == "server":
-            self.server.wait()
+            self.server.wait(PATIENCE_S)
 
     def pane(self, *flags, **env):
         line = shlex.join(["env", *(f"{k}={v}" for k, v in env.items()), *self.command, *flags])
@@ -348,17 +404,39 @@ class Box:
             os.kill(pid, signal.SIGKILL)
             eventually(lambda: self.server_pid() != pid)
 
+    def processes(self):
+        """{pid: command line} of all that was started in this box, known by its scratch home. Linux only."""
+        found = {}
+        for pid, (_, words) in process_table().items():
+            with suppress(OSError):
+                if f"HOME={self.root}".encode() in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                    found[pid] = words
+        return found
+
+    def signal_all(self, number):
+        """Returns the processes that got it."""
+        pids = list(self.processes())
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+        return pids
+
     def close(self):
         for pane in self.panes:
             pane.close()
         for child in self.children:
             if child is not self.server:
                 child.kill()
-                child.communicate() if child.stdout and not child.stdout.closed else child.wait()
+                child.wait(PATIENCE_S)
         self.stop_server()
         if self.server:
             self.server.kill()
-            self.server.communicate()
+            self.server.wait(PATIENCE_S)
+        eventually(lambda: not self.signal_all(signal.SIGKILL))
+        for child in self.children:
+            for pipe in filter(None, (child.stdin, child.stdout, child.stderr)):
+                with suppress(OSError):
+                    pipe.close()
         self.model.close()
         log = self.state / "server.log"
         self.log = log.read_text() if log.exists() else ""

@@ -2,12 +2,13 @@
 
 import json
 import os
+import select
 import shutil
 import signal
 import subprocess
 
 import pytest
-from harness import KEY, PROJECT, eventually
+from harness import KEY, PROJECT, eventually, output_of
 from scripted import Say, error, use
 
 
@@ -104,8 +105,9 @@ def test_an_incomplete_answer_exits_1(box, reply, out, complaint):
 
 def test_a_long_wait_for_stdin_is_mentioned(box):
     process = box.start("-p", "hi", stdin=subprocess.PIPE)
+    assert select.select([process.stderr], [], [], 20)[0]
     assert "stdin" in process.stderr.readline()
-    assert process.communicate("")[0] == "done\n"
+    assert output_of(process, "") == "done\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
@@ -128,7 +130,7 @@ def test_on_a_busy_session_it_queues_and_aborts_no_one(box):
     impatient.send_signal(signal.SIGINT)
     assert impatient.wait(20) == 130
     box.model.released.set()
-    assert patient.communicate()[0] == "mine\n"
+    assert output_of(patient) == "mine\n"
     assert owner.idle() == "completed" and owner.texts("user") == ["long job", "kept"]
 
 
@@ -158,7 +160,7 @@ def test_nohup_is_respected(box):
     box.requests(1)
     process.send_signal(signal.SIGHUP)
     box.model.released.set()
-    assert process.communicate()[0] == "still here\n"
+    assert output_of(process) == "still here\n"
 
 
 def test_input_left_behind_a_failed_run_is_reported_and_not_sent(box):
@@ -173,7 +175,7 @@ def test_input_left_behind_a_failed_run_is_reported_and_not_sent(box):
 
 def test_many_cold_starts_elect_one_server(box):
     started = [box.start("-p", f"job {n}") for n in range(6)]
-    assert [process.communicate()[0] for process in started] == ["done\n"] * 6
+    assert [output_of(process) for process in started] == ["done\n"] * 6
     assert "already running" in box.mini("--serve")[2]
 
 

@@ -1,12 +1,15 @@
 """Crashes, cut and damaged journals, queues, abort, compaction and rewind."""
 
+import fcntl
 import json
 import re
 import resource
+import select
+import socket
 import sys
 
 import pytest
-from harness import PROJECT, check_history, eventually, running, said, worker_after
+from harness import PROJECT, check_history, eventually, finish, output_of, running, said, worker_after
 from scripted import Say, error, serial, use
 
 from mini_proto import Client, Errand, Loop
@@ -168,6 +171,56 @@ def test_input_and_intents_are_synced_before_they_count(box):
     assert len(set(sizes.split())) == 1
 
 
+def noting_synced_folders(notes):
+    """A worker that, whenever it syncs a folder, writes down the names that this makes durable."""
+    spy = f"""if True:
+        import os, stat
+        real_fsync = os.fsync
+        def fsync(fd):
+            if stat.S_ISDIR(os.fstat(fd).st_mode):
+                with open({str(notes)!r}, "a") as notes:
+                    print(*os.listdir(fd), file=notes)
+            real_fsync(fd)
+        os.fsync = fsync
+    """
+    return worker_after(f"exec({spy!r})")
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="it syncs with fcntl there")
+def test_a_new_journals_name_is_synced_before_its_input_is_acknowledged(box):
+    wire = box.attach(command=noting_synced_folders(box.root / "notes"))
+    box.script(Say(ending="hang"))
+    wire.call("lane.steer", "go")
+    durable_names = (box.root / "notes").read_text().split()
+    assert set(wire.journal.relative_to(box.state).parts) <= set(durable_names)
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="it syncs with fcntl there")
+def test_a_written_files_name_is_synced(box):
+    box.attach(command=noting_synced_folders(box.root / "notes"))
+    box.tool("write", path="fresh.txt", content="hi")
+    assert "fresh.txt" in (box.root / "notes").read_text().split()
+
+
+def test_a_worker_holds_the_lock_on_its_journal(box):
+    wire = box.attach()
+    wire.call("lane.prompt", "hi")
+    with wire.journal.open("rb") as journal, pytest.raises(BlockingIOError):
+        fcntl.flock(journal, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def test_a_journal_that_is_locked_is_refused_untouched(box):
+    box.set_constants(LOCK_WAIT_S=0.1)
+    wire = box.attach()
+    wire.call("lane.prompt", "hi")
+    locked = wire.journal.with_name("held.jsonl")
+    locked.write_bytes(wire.journal.read_bytes())
+    with locked.open("rb") as journal:
+        fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert box.mini("--session", "held", "-p", "hi")[0] == 1
+    assert locked.read_bytes() == wire.journal.read_bytes()
+
+
 @pytest.mark.parametrize("victim", ["worker", "server"])
 def test_a_killed_command_is_not_repeated_and_leaves_nothing_running(box, victim):
     wire, pids = box.attach(), box.cwd / "pids"
@@ -189,7 +242,7 @@ def test_print_mode_reconnects_without_doubling_its_prompt(box, victim):
     process = box.start("-p", "once")
     box.requests(1)
     box.crash(victim)
-    assert process.communicate()[0] == "found\n" and box.model.requests[1].text.count('"once"') == 1
+    assert output_of(process) == "found\n" and box.model.requests[1].text.count('"once"') == 1
 
 
 def test_a_worker_that_always_crashes_ends_in_a_message(box):
@@ -219,7 +272,7 @@ def test_a_crash_before_a_new_sessions_first_snapshot(box, monkeypatch):
         await Errand(client).ask("new")
 
     staying = loop.spawn(client.run())
-    loop.run(two_sessions())
+    finish(loop, two_sessions())
     staying.cancel()
     assert not fuse.exists() and said(client.replica["transcript"][0]["message"]) == "new"
 
@@ -260,6 +313,37 @@ def test_abort_from_each_state(box, reply, sign):
         assert [(said(m), m["stopReason"]) for m in wire.messages("assistant")] == [("so far", "aborted")]
     assert wire.call("lane.prompt", "next")["ok"]
     check_history(box.model.requests[-1])
+
+
+def has_hung_up(connection):
+    if connection.fileno() < 0 or not select.select([connection], [], [], 0)[0]:
+        return False
+    try:
+        return not connection.recv(1, socket.MSG_PEEK)
+    except ConnectionResetError:
+        return True
+
+
+@pytest.mark.parametrize("text", ["", "so far"], ids=["before the headers", "in mid-stream"])
+def test_an_abort_hangs_up_on_the_model(box, text):
+    connections = []
+    box.model.verify_request = lambda connection, _: connections.append(connection) or True
+    wire = box.attach()
+    box.script(Say(text, ending="hang"))
+    wire.call("lane.steer", "go")
+    eventually(lambda: box.model.requests and (not text or wire.events("message_delta")))
+    assert not any(map(has_hung_up, connections))
+    wire.call("lane.abort")
+    eventually(lambda: any(map(has_hung_up, connections)))
+
+
+def test_each_retry_waits_twice_as_long_as_the_last(box):
+    stopped_clock = "import mini_proto as p; p.now_ms = lambda: 0"  # So a retry's `notBefore` is its delay.
+    short_sleeps = "sleep = p.Loop.sleep; p.Loop.sleep = lambda loop, seconds: sleep(loop, seconds / 1000)"
+    wire = box.attach(command=worker_after(f"{stopped_clock}; {short_sleeps}"))
+    box.model.policy = lambda request: error(503, "busy")
+    assert not wire.call("lane.prompt", "go")["ok"]
+    assert [event["notBefore"] for event in wire.events("retry_scheduled")] == [1000, 2000, 4000, 8000, 16000]
 
 
 def test_an_abort_that_was_cut_short_is_finished(box):

@@ -6,6 +6,7 @@ import time
 from typing import Protocol
 
 import pytest
+from harness import finish
 
 import mini_proto as proto
 from mini_proto import Connection, Disconnected, Failure, Future, Lines, Loop, Peer, Token
@@ -53,7 +54,7 @@ def test_both_ends_provide_and_call(loop):
     async def talk():
         return await left.use(ECHO).say("a\u2028\n\udcff"), await right.use(ECHO).say("b", "!")
 
-    assert loop.run(talk()) == ("a\u2028\n\udcff", "b!")
+    assert finish(loop, talk()) == ("a\u2028\n\udcff", "b!")
     assert left.announced == ["echo"]
 
 
@@ -72,7 +73,7 @@ def test_a_call_outside_the_contract_is_refused(loop, method, args, complaint):
     left, right = pair(loop)
     right.provide(ECHO, Echo())
     with pytest.raises(Failure, match=complaint):
-        loop.run(left.call(method, args))
+        finish(loop, left.call(method, args))
 
 
 @pytest.mark.parametrize("how", ["cancel", "timeout", "close"])
@@ -91,7 +92,7 @@ def test_giving_up_reaches_the_handler_through_a_router(loop, how):
     task = loop.spawn(wait())
     if how != "timeout":
         loop.later(0.01, task.cancel if how == "cancel" else caller.close)
-    assert loop.run(echo.cancelled)
+    assert finish(loop, echo.cancelled)
     assert failures == {"cancel": [], "timeout": [Failure], "close": [Disconnected]}[how]
 
 
@@ -101,7 +102,7 @@ def test_silence_closes_a_connection_unless_excused(loop, monkeypatch):
     ends = [socket.socketpair() for _ in range(2)]
     excused, plain = (Peer(loop, Connection.over(loop, ours), "other") for ours, _ in ends)
     excused.excused = True
-    assert "silent" in loop.run(plain.closed)
+    assert "silent" in finish(loop, plain.closed)
     assert not excused.closed.done
     assert ends[0][1].recv(16) == b'{"kind":"ping"}\n'
 
@@ -121,7 +122,7 @@ def test_a_reader_that_falls_behind_is_dropped(loop):
     for _ in range(70):
         peer.send(ECHO.event("x" * (1 << 20)))
     assert len(peer.connection._outgoing) < 66 << 20
-    assert "behind" in loop.run(peer.closed)
+    assert "behind" in finish(loop, peer.closed)
 
 
 @pytest.mark.parametrize("seed", range(20))

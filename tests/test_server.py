@@ -7,7 +7,7 @@ import socket
 import sys
 
 import pytest
-from harness import eventually, running
+from harness import PATIENCE_S, eventually, running
 from scripted import Say, use
 
 from mini_proto import reduce
@@ -89,6 +89,7 @@ def test_a_presentation_that_never_reads_delays_no_one_and_is_dropped(box):
     box.configure(window=10**8)
     reader = box.attach()
     with socket.socket(socket.AF_UNIX) as deaf:
+        deaf.settimeout(PATIENCE_S)
         deaf.connect(str(box.state / "mini.sock"))
         lines = deaf.makefile("rb")
 
@@ -130,6 +131,60 @@ def test_the_worker_leaves_with_its_last_presentation_and_the_server_follows(box
     second.leave()
     eventually(lambda: not running(worker))
     assert box.server.wait(30) == 0 and not (box.state / "mini.sock").exists()
+
+
+def test_a_presentations_subscriptions_end_when_it_leaves(box):
+    staying = box.attach()
+    leaving = box.attach(staying.session)
+    leaving.leave()
+    namesake = box.connect()
+
+    def takes_over_the_id():
+        number = namesake.start("sessions.attach", staying.session, str(box.cwd), leaving.id)
+        return namesake.finish(number)["kind"] == "result"
+
+    eventually(takes_over_the_id)
+    assert namesake.call("lane.prompt", "hi")["ok"]
+    assert namesake.payloads("lane") == []
+
+
+def test_no_event_follows_an_unwatch(box):
+    wire = box.attach()
+    second = wire.call("lane.watch", wire.id)["subscriptionId"]
+    wire.call("lane.start", second)
+    wire.call("lane.unwatch", second)
+    wire.call("lane.prompt", "hi")
+    assert len(wire.events("run_end")) == 1
+
+
+def test_events_wait_between_watch_and_start(box):
+    wire = box.attach()
+    held = wire.call("lane.watch", wire.id)["subscriptionId"]
+    wire.call("lane.prompt", "hi")
+    live = wire.payloads("lane")
+    assert held not in {payload["subscriptionId"] for payload in live}
+    wire.call("lane.start", held)
+    assert [payload["event"] for payload in wire.payloads("lane")] == [payload["event"] for payload in live] * 2
+
+
+def test_a_suspended_presentation_outlasts_one_that_is_merely_silent(box):
+    box.set_constants(PING_S=0.1, DEAD_S=1)
+    suspended = box.connect()
+    suspended.go_silent()
+    suspended.call("sessions.suspend")
+    silent = box.connect()
+    silent.go_silent()
+    eventually(lambda: not silent.open)
+    assert suspended.call("sessions.list") == []
+
+
+def test_a_suspension_ends_with_the_next_frame(box):
+    box.set_constants(PING_S=0.1, DEAD_S=1)
+    wire = box.connect()
+    wire.go_silent()
+    wire.call("sessions.suspend")
+    wire.send({"kind": "ping"})
+    eventually(lambda: not wire.open)
 
 
 def test_join_shares_a_terminals_session_but_never_a_printers(box):
