@@ -1,15 +1,48 @@
 """The protocol: everything that a presentation, the server and a worker have in common.
 
-A *presentation* (a terminal, or `mini -p`) holds one connection to the server. The server answers the `sessions`
-service itself and forwards the rest to the session's worker. The worker owns the session; a presentation holds a
-replica, made of one snapshot and the events that follow it.
+Three kinds of process talk JSON, one object to a line:
 
-Sections, each using only those above it:
-    Wire types, Services, The reducer, Text and state folder, Tasks, The loop, Connection, Peer, Client
+    presentation  <-- unix socket -->  server  <-- pipes -->  worker
+
+A *worker* owns one session: its journal, its tools and its model. A *presentation* (a terminal, or `mini -p`) owns
+nothing. The *server* starts workers and routes frames between the two. Any of them may be killed at any instant, and
+three ideas make that harmless.
+
+1. There is one state, and one function that changes it. A session's state is a *lane*. It changes only when `reduce`
+   applies an event to it. The worker reduces each event, and so does every presentation, to a copy of its own: the
+   *replica*. To get a replica a presentation *attaches* to the session, takes a snapshot with `lane.watch`, and lets
+   the later events flow with `lane.start`.
+
+2. What matters is written down before it is told. The events of the type `Journaled` go to the journal first; those of
+   the type `Progress` say only what is happening just now. A new worker replays the journal through the same `reduce`,
+   and looks at the lane to see what to do next. So there is no recovery code apart from the run loop itself.
+
+3. A presentation mends everything in one way: it watches again. After a crash it connects, attaches and watches. When
+   the conversation is rewound, which no event could describe, it watches too. That is a *rebase*.
+
+A lane is idle or has one open *operation*: a *run* (from a prompt, through model replies and tool calls, to an answer),
+a compaction, or a command that the user typed. These are an operation's states. Only journaled events move between
+them, so a crash changes none: the last column is all that recovery means.
+
+    state     event                         next      a new worker that finds this state
+    --------  ----------------------------  --------  -----------------------------------------------
+    idle      run_start, compaction_start,  open      starts a run, if input is queued
+              shell_start
+    idle      navigation_end                idle
+    open      entry_added                   open      takes the next step, and repeats no side effect
+    open      operation_abort               aborting
+    open      run_end, compaction_end,      idle
+              shell_end
+    aborting  entry_added                   aborting  gives each call a result, and ends the operation
+    aborting  the same three ends           idle
+
+The lesson is Frames, State, Events, Services, The reducer, The peer and The client.
+The appendices are An errand, Reading a lane, The connection, Tasks, The loop, Validation, Text, and The state folder.
 """
 
 from __future__ import annotations
 
+import functools
 import heapq
 import json
 import os
@@ -17,179 +50,17 @@ import re
 import selectors
 import socket
 import time
+import types
+import typing
 from collections import deque
-from contextlib import chdir, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
-
-# --- Wire types ---
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import chdir, suppress
+from typing import Any, Generic, Literal, NamedTuple, NoReturn, NotRequired, Protocol, TypedDict, TypeVar, cast
 
 PROTOCOL = 1
-THINKING_LEVELS = ("off", "low", "medium", "high", "xhigh")
 
-if TYPE_CHECKING:  # Only mypy needs the shapes; on the wire they are plain JSON.
-    from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
-    from typing import Literal, NoReturn, NotRequired, TypedDict
-
-    Json = dict[str, Any]
-    InputKind = Literal["steer", "followUp"]
-    Usage = dict[str, int]  # input, output, cacheRead, cacheWrite, totalTokens
-
-    class Block(TypedDict, total=False):
-        type: str
-        text: str  # text
-        thinking: str  # thinking
-        id: str  # toolCall
-        name: str
-        arguments: Json
-        invalid: str  # why a toolCall's arguments could not be read
-        data: str  # image; empty outside the worker
-        mimeType: str
-        opaque: Json  # what the model that made the block needs back; never leaves the worker
-
-    class Message(TypedDict, total=False):
-        role: str
-        content: list[Block]
-        provider: str  # assistant
-        model: str
-        api: str
-        usage: Usage
-        stopReason: str
-        errorMessage: str
-        toolCallId: str  # toolResult
-        toolName: str
-        isError: bool
-        details: Json
-
-    class Entry(TypedDict, total=False):
-        id: str
-        parentId: str | None
-        timestamp: int
-        type: str
-        message: Message  # message
-        summary: str  # compaction
-        tokensBefore: int
-        retainedTail: list[Message]
-
-    class Queued(TypedDict):
-        entryId: str
-        kind: InputKind
-        type: Literal["message"]
-        message: Message
-
-    class ModelRef(TypedDict):
-        provider: str
-        modelId: str
-
-    class Operation(TypedDict):
-        id: str
-        kind: str
-        startedAt: int
-        fromTipId: str | None
-        status: Literal["open", "aborting"]
-        runningTools: list[Json]
-        streamingMessage: NotRequired[Message]
-        retry: NotRequired[Json]
-        resumed: NotRequired[bool]
-        compacting: NotRequired[bool]
-
-    class LaneState(TypedDict):
-        lane: Literal["main"]
-        transcript: list[Entry]
-        tipId: str | None
-        configuration: Json  # model, thinkingLevel, activeToolNames
-        stats: Json  # messageCount, usage
-        operation: Operation | None
-        lastResult: NotRequired[Json]  # operationId, kind, tipId, status, error?, resumed?
-        queues: list[Queued]
-        faulted: bool
-
-    class Event(TypedDict, total=False):
-        """One change to a lane. docs/protocol.md says which fields each type has."""
-
-        type: str
-        lane: str
-        runId: str
-        operationId: str
-        startedAt: int
-        endedAt: int
-        reason: str
-        status: str
-        error: Json
-        tipId: str | None
-        message: Any  # a Message; for `fault`, a string
-        index: int
-        delta: str
-        block: Block
-        toolCallId: str
-        toolName: str
-        args: Json
-        partialResult: Json
-        entry: Entry
-        attempt: int
-        maxAttempts: int
-        notBefore: int
-        errorMessage: str
-        queues: list[Queued]
-        totals: Usage
-        property: str
-        value: Any
-
-    class LaneEvent(TypedDict):
-        subscriptionId: str
-        event: Event
-
-    class ModelsState(TypedDict):
-        models: list[Json]  # provider, modelId, name, contextWindow
-        accounts: list[Json]  # id, name, authType, configured, interactive, source?
-        refreshing: bool
-        error: NotRequired[str]
-
-    class ModelsEvent(TypedDict, total=False):
-        type: Literal["state", "prompt", "notice"]
-        state: ModelsState
-        requestId: str
-        request: Json
-        notice: Json
-
-    class SessionsEvent(TypedDict):
-        type: Literal["worker_lost"]
-        reason: str
-
-    class Snapshot(TypedDict):
-        sessionId: str
-        cwd: str
-        sessionPath: str
-        lane: LaneState
-        models: ModelsState
-        partial: NotRequired[bool]  # the transcript lacks its older entries
-
-    class Watch(TypedDict):
-        subscriptionId: str
-        snapshot: Snapshot
-
-    class SessionInfo(TypedDict):
-        id: str
-        path: str
-        cwd: str
-        createdAt: int
-        updatedAt: int
-        title: str
-
-    class AttachOptions(TypedDict, total=False):
-        protocol: int
-        join: bool  # with no id: share what a terminal has open in this directory
-        latest: bool  # with no id: this directory's most recently used session
-        create: bool  # with an id: make the session if it was never stored
-        print: bool  # this presentation does not invite others to join
-        command: list[str]  # how to start a worker, should one be needed
-        env: dict[str, str]
-        umask: int
-        headStart: int  # the process id of a worker that this presentation started early and gave to the server
-
-    class Outcome(TypedDict):
-        ok: bool
-        error: NotRequired[str]
-        queued: NotRequired[list[str]]
+T = TypeVar("T")
+Json = dict[str, Any]
 
 
 class Failure(Exception):
@@ -200,194 +71,1403 @@ class Disconnected(Failure):
     """The connection closed, so a call in flight may or may not have taken effect."""
 
 
+# --- Frames ---
+# There are two verbs. A *call* asks a question and gets one answer, matched by its id. An *event* tells, and gets none.
+# So a call may wait for an hour while events flow past it. Both ends of a connection may use both verbs: the server
+# is called by presentations, calls workers, and can be called by them.
+
+CallId = int | str
+
+CallFrame = TypedDict(
+    "CallFrame",
+    {
+        "kind": Literal["call"],
+        "id": CallId,
+        "method": str,  # "service.name"
+        "args": list[Any],
+        "from": NotRequired[str],  # The presentation's id, which the server adds when it forwards.
+    },
+)
+
+
+class ResultFrame(TypedDict):
+    kind: Literal["result"]
+    id: CallId
+    result: NotRequired[Any]
+
+
+class ErrorFrame(TypedDict):
+    kind: Literal["error"]
+    id: CallId
+    error: str
+
+
+class CancelFrame(TypedDict):
+    """The caller has stopped waiting."""
+
+    kind: Literal["cancel"]
+    id: CallId
+
+
+class EventFrame(TypedDict):
+    kind: Literal["event"]
+    service: str
+    payload: NotRequired[Any]
+    to: NotRequired[str]  # One presentation's id. Without it, the event is for all that are attached.
+
+
+class AnnounceFrame(TypedDict):
+    """The services that the sender provides. The server routes by it."""
+
+    kind: Literal["announce"]
+    services: list[str]
+
+
+class PingFrame(TypedDict):
+    """A dead process closes its connection, but a wedged one only goes silent."""
+
+    kind: Literal["ping"]
+
+
+Frame = CallFrame | ResultFrame | ErrorFrame | CancelFrame | EventFrame | AnnounceFrame | PingFrame
+
+
+# --- State ---
+# Blocks make a message, and a message makes an *entry*. Each entry names its parent, so a session is a tree. The *tip*
+# is the entry that the next one will follow, and the *transcript* is the way to the tip from the last compaction.
+# Times are milliseconds since the epoch.
+
+
+class TextBlock(TypedDict):
+    type: Literal["text"]
+    text: str
+    opaque: NotRequired[Json]  # What the model that made the block needs back. It never leaves the worker.
+
+
+class ThinkingBlock(TypedDict):
+    type: Literal["thinking"]
+    thinking: str
+    opaque: NotRequired[Json]
+
+
+class ToolCall(TypedDict):
+    type: Literal["toolCall"]
+    id: str
+    name: str
+    arguments: Json
+    invalid: NotRequired[str]  # Why the arguments could not be read.
+    received: NotRequired[int]  # While it streams: how many characters of the arguments have come.
+    opaque: NotRequired[Json]
+
+
+class ImageBlock(TypedDict):
+    type: Literal["image"]
+    data: str  # Base64, and empty outside the worker.
+    mimeType: str
+
+
+ReplyBlock = TextBlock | ThinkingBlock | ToolCall
+ResultBlock = TextBlock | ImageBlock
+Block = TextBlock | ThinkingBlock | ToolCall | ImageBlock
+
+
+class Usage(TypedDict):
+    """Counts of tokens. `input` leaves out those that were read from a cache or written to one."""
+
+    input: int
+    output: int
+    cacheRead: int
+    cacheWrite: int
+    totalTokens: int
+    cost: NotRequired[float]  # In dollars, where a price is known.
+
+
+class ShellResult(TypedDict):
+    command: str
+    output: str
+    isError: bool
+
+
+class UserMessage(TypedDict):
+    role: Literal["user"]
+    content: list[TextBlock]
+    shell: NotRequired[ShellResult]  # Not a prompt but a command that the user ran, which `content` describes.
+
+
+class AssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: list[ReplyBlock]
+    provider: str
+    model: str
+    api: str
+    usage: Usage
+    stopReason: StopReason
+    errorMessage: NotRequired[str]
+
+
+class ToolDetails(TypedDict, total=False):
+    """What a presentation can show of a result, beyond the text that the model gets."""
+
+    diff: str  # Rows such as "-41 old", "+41 new" and " 42 same".
+    firstChangedLine: int
+    lines: int
+    repeated: int  # How many times in a row the same call has had this result.
+    clipped: bool  # A compaction has shortened the text.
+
+
+class ToolResultMessage(TypedDict):
+    role: Literal["toolResult"]
+    toolCallId: str
+    toolName: str
+    content: list[ResultBlock]
+    isError: bool
+    details: NotRequired[ToolDetails]
+
+
+StopReason = Literal["pending", "stop", "toolUse", "length", "error", "aborted"]
+Message = UserMessage | AssistantMessage | ToolResultMessage
+
+
+class ChangedFile(TypedDict):
+    path: str
+    undoable: bool  # False in a session from before the journal was an undo log.
+
+
+class MessageEntry(TypedDict):
+    type: Literal["message"]
+    id: str
+    parentId: str | None
+    timestamp: int
+    message: Message
+    changed: NotRequired[ChangedFile]  # Only in the answer to `lane.branch`.
+
+
+class CompactionEntry(TypedDict):
+    """For the model, this stands in for every entry before it."""
+
+    type: Literal["compaction"]
+    id: str
+    parentId: str | None
+    timestamp: int
+    summary: str
+    prompts: NotRequired[list[str]]  # The user's own words, oldest first.
+    changedFiles: NotRequired[list[str]]
+    retainedTail: list[Message]  # The newest messages, which were not summarised.
+    tokensBefore: int
+
+
+Entry = MessageEntry | CompactionEntry
+InputKind = Literal["steer", "followUp"]  # To enter before the next request, or when the run would otherwise end.
+
+
+class Queued(TypedDict):
+    entryId: str
+    kind: InputKind
+    type: Literal["message"]
+    message: UserMessage
+
+
+class PartialResult(TypedDict):
+    content: list[TextBlock]
+
+
+class RunningTool(TypedDict):
+    status: Literal["running"]
+    toolCallId: str
+    toolName: str
+    args: Json
+    startedAt: int
+    result: NotRequired[PartialResult]
+
+
+class Retry(TypedDict):
+    attempt: int
+    maxAttempts: int
+    nextAttemptAt: int
+    error: str
+
+
+OperationKind = Literal["run", "compaction", "shell"]
+EndStatus = Literal["completed", "failed", "aborted"]
+
+
+class Operation(TypedDict):
+    id: str
+    kind: OperationKind
+    startedAt: int
+    fromTipId: str | None
+    status: Literal["open", "aborting"]
+    runningTools: list[RunningTool]
+    streamingMessage: NotRequired[AssistantMessage]
+    retry: NotRequired[Retry]
+    resumed: NotRequired[bool]
+    compacting: NotRequired[bool]
+
+
+class Problem(TypedDict):
+    message: str
+
+
+class OperationResult(TypedDict):
+    operationId: str
+    kind: OperationKind
+    tipId: str | None
+    status: EndStatus
+    error: NotRequired[Problem]
+    resumed: NotRequired[bool]
+
+
+class ModelRef(TypedDict):
+    """Both are empty while there is no model to use."""
+
+    provider: str
+    modelId: str
+
+
+THINKING_LEVELS = ("off", "low", "medium", "high", "xhigh")
+
+
+class Configuration(TypedDict):
+    model: ModelRef
+    thinkingLevel: str
+    activeToolNames: list[str]
+
+
+class Stats(TypedDict):
+    messageCount: int
+    usage: Usage
+
+
+class LaneState(TypedDict):
+    lane: Literal["main"]
+    transcript: list[Entry]
+    tipId: str | None
+    configuration: Configuration
+    stats: Stats
+    operation: Operation | None
+    lastResult: NotRequired[OperationResult]
+    queues: list[Queued]
+    faulted: bool
+
+
+# --- Events ---
+# Each event is one change to a lane, and its type decides whether it is journaled. A message is first streamed, which
+# is progress, and then added as an entry, which is not. So what a crash loses is exactly what can be asked for again.
+
+
+class Stamped(TypedDict):
+    """What the worker adds to every event that it sends."""
+
+    lane: NotRequired[Literal["main"]]
+
+
+class Starting(Stamped):
+    runId: str  # The operation's id, whatever its kind.
+    startedAt: int
+
+
+class Ending(Stamped):
+    runId: str
+    status: EndStatus
+    error: NotRequired[Problem]
+    tipId: str | None
+    endedAt: int
+
+
+class RunStart(Starting):
+    type: Literal["run_start"]
+
+
+class RunEnd(Ending):
+    type: Literal["run_end"]
+
+
+CompactionReason = Literal["manual", "threshold", "overflow"]
+
+
+class CompactionStart(Starting):
+    """A manual one is an operation. Any other is a step of a run, which stays the operation."""
+
+    type: Literal["compaction_start"]
+    reason: CompactionReason
+
+
+class CompactionEnd(Ending):
+    type: Literal["compaction_end"]
+
+
+class ShellStart(Starting):
+    type: Literal["shell_start"]
+    command: str
+    entryId: str  # Of the entry that will hold its output.
+
+
+class ShellEnd(Ending):
+    type: Literal["shell_end"]
+
+
+class OperationAbort(Stamped):
+    type: Literal["operation_abort"]
+    operationId: str
+    queues: list[Queued]  # What stays queued. It is part of this event so that the two happen together.
+
+
+class EntryAdded(Stamped):
+    type: Literal["entry_added"]
+    entry: Entry
+    runId: NotRequired[str]
+
+
+class QueueUpdate(Stamped):
+    type: Literal["queue_update"]
+    queues: list[Queued]
+
+
+class UsageUpdate(Stamped):
+    type: Literal["usage"]
+    totals: Usage
+
+
+class ModelUpdate(Stamped):
+    type: Literal["config_update"]
+    property: Literal["model"]
+    value: ModelRef
+
+
+class LevelUpdate(Stamped):
+    type: Literal["config_update"]
+    property: Literal["thinkingLevel"]
+    value: str
+
+
+class ToolsUpdate(Stamped):
+    type: Literal["config_update"]
+    property: Literal["activeToolNames"]
+    value: list[str]
+
+
+class NavigationEnd(Stamped):
+    """The tip moved, so every replica must watch again."""
+
+    type: Literal["navigation_end"]
+    tipId: str | None
+
+
+class OfOperation(Stamped):
+    runId: NotRequired[str]  # The worker adds it, as it does `lane`.
+
+
+class RunResume(OfOperation):
+    """A new worker has taken up the open operation."""
+
+    type: Literal["run_resume"]
+
+
+class MessageStart(OfOperation):
+    type: Literal["message_start"]
+    message: AssistantMessage  # With no content yet.
+
+
+class MessageDelta(OfOperation):
+    """Either a new block, or text to append to the block at `index`."""
+
+    type: Literal["message_delta"]
+    index: int
+    block: NotRequired[ReplyBlock]
+    delta: NotRequired[str]
+
+
+class CallProgress(OfOperation):
+    """A call's arguments come only with its entry. Until then, this says how much of them has arrived."""
+
+    type: Literal["call_progress"]
+    index: int
+    received: int
+
+
+class MessageEnd(OfOperation):
+    """Discard the streamed message. If it is to be kept, an entry follows."""
+
+    type: Literal["message_end"]
+
+
+class ToolStart(OfOperation):
+    type: Literal["tool_start"]
+    toolCallId: str
+    toolName: str
+    args: Json
+    startedAt: int
+
+
+class ToolUpdate(OfOperation):
+    type: Literal["tool_update"]
+    toolCallId: str
+    toolName: str
+    partialResult: PartialResult
+
+
+class Retrying(OfOperation):
+    attempt: int  # The coming one.
+    maxAttempts: int
+    notBefore: int
+    errorMessage: str
+
+
+class RetryScheduled(Retrying):
+    type: Literal["retry_scheduled"]
+
+
+class RetryStart(Retrying):
+    type: Literal["retry_start"]
+
+
+class Fault(OfOperation):
+    """The journal cannot be written."""
+
+    type: Literal["fault"]
+    message: str
+
+
+class Notice(OfOperation):
+    """A warning for the user. It changes nothing."""
+
+    type: Literal["notice"]
+    message: str
+
+
+StartEvent = RunStart | CompactionStart | ShellStart
+EndEvent = RunEnd | CompactionEnd | ShellEnd
+ConfigUpdate = ModelUpdate | LevelUpdate | ToolsUpdate
+Journaled = (
+    EntryAdded | UsageUpdate | StartEvent | EndEvent | OperationAbort | QueueUpdate | ConfigUpdate | NavigationEnd
+)
+MessageProgress = MessageStart | MessageDelta | CallProgress | MessageEnd
+Progress = RunResume | MessageProgress | ToolStart | ToolUpdate | RetryScheduled | RetryStart | Fault | Notice
+Event = Journaled | Progress
+
+
 # --- Services ---
+# A service is a set of methods and a type of event, under a name. Its contract is a Protocol, and a token ties the
+# three together. mypy holds both the provider and the caller to the contract, and the peer holds the wire to it.
 
 Api = TypeVar("Api")
 Payload = TypeVar("Payload")
-T = TypeVar("T")
 
 
 class Token(Generic[Api, Payload]):
-    """A service's name, tied to the type of its methods and of its events, so that mypy checks both ends."""
+    """A contract's method that has a keyword-only `caller` is given the id of the presentation that called it."""
 
     def __init__(self, name: str, contract: type) -> None:
         self.name = name
-        self.methods = {method: declared for method, declared in vars(contract).items() if method[0] != "_"}
+        self.methods = {name: method for name, method in vars(contract).items() if not name.startswith("_")}
 
-    def event(self, payload: Payload, to: str | None = None) -> Json:
-        """A frame for one presentation, or with no `to`, for all that are attached."""
-        return {"kind": "event", "service": self.name, "payload": payload} | ({"to": to} if to else {})
+    def event(self, payload: Payload, to: str | None = None) -> EventFrame:
+        frame: EventFrame = {"kind": "event", "service": self.name, "payload": payload}
+        if to:
+            frame["to"] = to
+        return frame
 
-    def check(self, method: str, args: list[Any]) -> None:
-        """Hold a call from the wire to the same contract."""
+    def invoke(self, service: Api, method: str, args: list[Any], caller: str | None) -> Awaitable[Any]:
         if method not in self.methods:
             raise Failure(f"Unknown method {self.name}.{method}; {self.name} has: {', '.join(self.methods)}.")
-        declared = self.methods[method]
-        hints = {name: hint for name, hint in declared.__annotations__.items() if name != "return"}
-        required = len(hints) - len(declared.__defaults__ or ())
-        if not required <= len(args) <= len(hints) or not all(map(_matches, args, hints.values())):
-            wanted = ", ".join(f"{name}: {hint}" for name, hint in hints.items())
-            raise Failure(f"Bad arguments: {self.name}.{method} takes ({wanted}).")
+        validate_arguments(args, self.methods[method], f"Bad arguments: {self.name}.{method}")
+        implementation: Callable[..., Awaitable[Any]] = getattr(service, method)
+        if "caller" in keyword_names(self.methods[method]):
+            return implementation(*args, caller=caller)
+        return implementation(*args)
 
 
-def _matches(value: object, hint: str) -> bool:
-    plain = {"str": str, "int": int, "bool": bool, "None": type(None)}  # Any other hint names a JSON object.
-    return any(isinstance(value, plain.get(name, dict)) for name in hint.split(" | "))
+class Outcome(TypedDict):
+    """The answer to a *command*: a call that can be refused for an ordinary reason, such as a busy lane."""
+
+    ok: bool
+    error: NotRequired[str]
+    queued: NotRequired[list[str]]  # The texts that were taken off the queue.
+    restored: NotRequired[list[str]]  # The files that were put back,
+    left: NotRequired[list[str]]  # and those that could not be.
+
+
+class SessionInfo(TypedDict):
+    id: str
+    path: str
+    cwd: str
+    createdAt: int
+    updatedAt: int
+    title: str
+
+
+class AttachOptions(TypedDict, total=False):
+    protocol: int
+    # Which session, when no id is given:
+    join: bool  # the one that a terminal has open in this directory,
+    latest: bool  # or the one that was last used there.
+    create: bool  # With an id: make the session if it was never stored.
+    tools: list[str]  # Limit the session to these, before anything resumes.
+    # What kind of presentation this is:
+    print: bool  # a script's, which invites no one to join;
+    screen: bool  # one that a person is looking at;
+    patient: bool  # one that may be suspended or blocked, and so is never dropped for silence.
+    # How to start a worker, should one be needed:
+    command: list[str]
+    env: dict[str, str]
+    umask: int
+    openFiles: int
+
+
+class WorkerLost(TypedDict):
+    """The connection closes next."""
+
+    type: Literal["worker_lost"]
+    reason: str
 
 
 class SessionsApi(Protocol):
+    """The server provides it."""
+
     async def list(self, cwd: str | None = None) -> list[SessionInfo]: ...
     async def attach(
         self, session_id: str | None, cwd: str, presentation_id: str, options: AttachOptions | None = None
     ) -> str: ...
     async def suspend(self) -> None: ...
+    async def others(self) -> int: ...
+    async def standIn(self) -> None: ...
+
+
+class ModelInfo(ModelRef):
+    name: str
+    contextWindow: int
+
+
+class Account(TypedDict):
+    """One way to log in to a provider."""
+
+    id: str
+    name: str
+    authType: Literal["api_key", "oauth"]
+    configured: bool
+    interactive: bool
+    local: bool
+    stored: bool
+    source: NotRequired[str]  # Where its key comes from.
+
+
+class ModelsState(TypedDict):
+    models: list[ModelInfo]
+    accounts: list[Account]
+    refreshing: bool
+    error: NotRequired[str]
+
+
+class Snapshot(TypedDict):
+    sessionId: str
+    cwd: str
+    sessionPath: str
+    lane: LaneState
+    models: ModelsState
+    partial: NotRequired[bool]  # The transcript lacks its older entries.
+
+
+class Watch(TypedDict):
+    subscriptionId: str
+    snapshot: Snapshot
+
+
+class LaneEvent(TypedDict):
+    subscriptionId: str
+    event: Event
 
 
 class LaneApi(Protocol):
-    async def watch(self, presentation_id: str, newest: int | None = None) -> Watch: ...
+    """A worker provides it. Input is named by its sender, with `entry_id`, so that sending it twice is harmless."""
+
+    async def watch(self, presentation_id: str, newest: int | None = None, *, caller: str | None = None) -> Watch: ...
     async def start(self, subscription_id: str) -> None: ...
     async def unwatch(self, subscription_id: str) -> None: ...
     async def prompt(self, text: str, entry_id: str | None = None) -> Outcome: ...
     async def steer(self, text: str, entry_id: str | None = None) -> Outcome: ...
     async def followUp(self, text: str, entry_id: str | None = None) -> Outcome: ...
+    async def shell(self, command: str, entry_id: str | None = None) -> Outcome: ...
     async def abort(self, keep_queued: bool = False) -> Outcome: ...
     async def dequeue(self, entry_id: str | None = None) -> Outcome: ...
     async def compact(self) -> Outcome: ...
-    async def navigate(self, entry_id: str | None) -> Outcome: ...
+    async def branch(self, tip_id: str | None = None) -> list[Entry]: ...
+    async def navigate(self, entry_id: str | None, restore_files: bool = False) -> Outcome: ...
     async def setModel(self, model: ModelRef, keep_default: bool = False) -> Outcome: ...
     async def setThinkingLevel(self, level: str) -> Outcome: ...
 
 
+class ModelsChanged(TypedDict):
+    type: Literal["state"]
+    state: ModelsState
+
+
+class Question(TypedDict):
+    type: Literal["secret", "text", "manual_code"]
+    message: str
+
+
+class LoginPrompt(TypedDict):
+    """Answer it with `models.authReply`."""
+
+    type: Literal["prompt"]
+    requestId: str
+    request: Question
+
+
+class LoginPage(TypedDict):
+    type: Literal["auth_url"]
+    url: str
+
+
+class LoginProgress(TypedDict):
+    type: Literal["progress"]
+    message: str
+
+
+class LoginNotice(TypedDict):
+    type: Literal["notice"]
+    notice: LoginPage | LoginProgress
+
+
+ModelsEvent = ModelsChanged | LoginPrompt | LoginNotice
+
+
 class ModelsApi(Protocol):
+    """A worker provides it."""
+
     async def refresh(self) -> Outcome: ...
-    async def login(self, provider_id: str, auth_type: str) -> Outcome: ...
+    async def login(self, provider_id: str, auth_type: str, *, caller: str | None = None) -> Outcome: ...
     async def logout(self, provider_id: str) -> Outcome: ...
-    async def authReply(self, request_id: str, answer: str | None) -> None: ...
+    async def authReply(self, request_id: str, answer: str | None, *, caller: str | None = None) -> None: ...
 
 
 class WorkerApi(Protocol):
-    async def describe(self, state_folder: str, journal_path: str, cwd: str) -> Json: ...
+    """A worker provides it, for the server alone."""
+
+    async def describe(
+        self, state_folder: str, journal_path: str, cwd: str, tools: list[str] | None = None
+    ) -> Json: ...
     async def detach(self, presentation_id: str) -> None: ...
 
 
-SESSIONS: Token[SessionsApi, SessionsEvent] = Token("sessions", SessionsApi)
+SESSIONS: Token[SessionsApi, WorkerLost | Notice] = Token("sessions", SessionsApi)
 LANE: Token[LaneApi, LaneEvent] = Token("lane", LaneApi)
 MODELS: Token[ModelsApi, ModelsEvent] = Token("models", ModelsApi)
 WORKER: Token[WorkerApi, None] = Token("worker", WorkerApi)
 
 
 # --- The reducer ---
+# A lane is either changed by `reduce` or replaced whole, in the worker and in every replica. They start from the same
+# snapshot and get the same events in the same order, so they cannot disagree. It does no I/O, and ignores an event
+# that it does not know.
 
 
 def reduce(lane: LaneState, event: Event) -> Literal["rebase"] | None:
-    """Apply one event. The worker and every replica change a lane through this function alone, so they agree."""
+    """Apply one event. "rebase" means that the transcript is now wrong, and the lane must be replaced."""
     operation = lane["operation"]
     match event["type"]:
-        case "compaction_start" | "compaction_end" if operation and operation["kind"] == "run":
-            operation["compacting"] = event["type"] == "compaction_start"  # The run stays the operation.
-        case "run_start" | "compaction_start":
-            lane["faulted"] = False
-            lane["operation"] = {
-                "id": event["runId"],
-                "kind": event["type"].removesuffix("_start"),
-                "startedAt": event["startedAt"],
-                "fromTipId": lane["tipId"],
-                "status": "open",
-                "runningTools": [],
-            }
-        case "run_end" | "compaction_end" if operation:
-            result: Json = {"operationId": operation["id"], "kind": operation["kind"], "tipId": lane["tipId"]}
-            result["status"] = event["status"]
-            result |= {"error": event["error"]} if "error" in event else {}
-            result |= {"resumed": True} if "resumed" in operation else {}
-            lane["lastResult"], lane["operation"] = result, None
-        case "operation_abort" if operation:
-            operation["status"], lane["queues"] = "aborting", event["queues"]
+        case "compaction_start" if event["reason"] != "manual":
+            if operation:
+                operation["compacting"] = True
+        case "compaction_end" if operation and operation["kind"] == "run":
+            operation["compacting"] = False
+        case "run_start" | "compaction_start" | "shell_start":
+            start_operation(lane, event)
+        case "run_end" | "compaction_end" | "shell_end":
+            if operation:
+                end_operation(lane, operation, event)
+        case "operation_abort":
+            if operation:
+                operation["status"] = "aborting"
+                lane["queues"] = event["queues"]
         case "entry_added":
-            _add_entry(lane, event["entry"])
+            add_entry(lane, event["entry"])
         case "queue_update":
             lane["queues"] = event["queues"]
         case "usage":
             lane["stats"]["usage"] = event["totals"]
         case "config_update":
-            lane["configuration"][event["property"]] = event["value"]
+            cast("Json", lane["configuration"])[event["property"]] = event["value"]
         case "fault":
             lane["faulted"] = True
         case "navigation_end":
+            lane["operation"] = None
+            lane["tipId"] = event["tipId"]
             return "rebase"  # The new branch may hold entries that a replica has never seen.
         case _ if operation:
-            _show_progress(operation, event)
+            show_progress(operation, event)
     return None
 
 
-def _add_entry(lane: LaneState, entry: Entry) -> None:
+def start_operation(lane: LaneState, event: StartEvent) -> None:
+    lane["faulted"] = False
+    lane["operation"] = {
+        "id": event["runId"],
+        "kind": cast("OperationKind", event["type"].removesuffix("_start")),
+        "startedAt": event["startedAt"],
+        "fromTipId": lane["tipId"],
+        "status": "open",
+        "runningTools": [],
+    }
+
+
+def end_operation(lane: LaneState, operation: Operation, event: EndEvent) -> None:
+    result: OperationResult = {
+        "operationId": operation["id"],
+        "kind": operation["kind"],
+        "tipId": lane["tipId"],
+        "status": event["status"],
+    }
+    if "error" in event:
+        result["error"] = event["error"]
+    if "resumed" in operation:
+        result["resumed"] = True
+    lane["lastResult"] = result
+    lane["operation"] = None
+
+
+def add_entry(lane: LaneState, entry: Entry) -> None:
     lane["tipId"] = entry["id"]
     if entry["type"] == "compaction":
         lane["transcript"] = [entry]
         return
     lane["transcript"].append(entry)
     lane["stats"]["messageCount"] += 1
+    # Input leaves the queue and enters the transcript by this one event, so a crash can neither lose nor double it.
     lane["queues"] = [queued for queued in lane["queues"] if queued["entryId"] != entry["id"]]
-    if operation := lane["operation"]:
-        answered = entry["message"].get("toolCallId")
-        operation["runningTools"] = [tool for tool in operation["runningTools"] if tool["toolCallId"] != answered]
+    if lane["operation"]:
+        lane["operation"]["runningTools"] = []  # Tools run one at a time, and the next entry is the result.
 
 
-def _show_progress(operation: Operation, event: Event) -> None:
-    """The events that are never journaled: they say what the operation is doing now."""
+def show_progress(operation: Operation, event: Event) -> None:
     match event["type"]:
         case "run_resume":
             operation["resumed"] = True
+            operation.pop("compacting", None)
         case "message_start":
-            operation["streamingMessage"] = {**event["message"], "content": []}  # type: ignore[typeddict-item]
-        case "message_delta" if "block" in event:
-            operation["streamingMessage"]["content"].insert(event["index"], event["block"].copy())
+            operation["streamingMessage"] = {**event["message"], "content": []}
         case "message_delta":
-            block = operation["streamingMessage"]["content"][event["index"]]
-            block["text" if block["type"] == "text" else "thinking"] += event["delta"]
+            add_delta(operation["streamingMessage"]["content"], event)
+        case "call_progress":
+            call = cast("ToolCall", operation["streamingMessage"]["content"][event["index"]])
+            call["received"] = event["received"]
         case "message_end":
             operation.pop("streamingMessage", None)
         case "tool_start":
-            tool = {"toolCallId": event["toolCallId"], "toolName": event["toolName"], "args": event["args"]}
-            operation["runningTools"].append({"status": "running", "startedAt": event["startedAt"], **tool})
+            tool: RunningTool = {
+                "status": "running",
+                "toolCallId": event["toolCallId"],
+                "toolName": event["toolName"],
+                "args": event["args"],
+                "startedAt": event["startedAt"],
+            }
+            operation["runningTools"] = [tool]
         case "tool_update":
-            operation["runningTools"][-1]["result"] = event["partialResult"]  # Tools run one at a time.
+            operation["runningTools"][0]["result"] = event["partialResult"]
         case "retry_scheduled":
-            attempts = {"attempt": event["attempt"], "maxAttempts": event["maxAttempts"]}
-            operation["retry"] = {**attempts, "nextAttemptAt": event["notBefore"], "error": event["errorMessage"]}
+            operation["retry"] = {
+                "attempt": event["attempt"],
+                "maxAttempts": event["maxAttempts"],
+                "nextAttemptAt": event["notBefore"],
+                "error": event["errorMessage"],
+            }
         case "retry_start":
             operation.pop("retry", None)
 
 
+def add_delta(content: list[ReplyBlock], event: MessageDelta) -> None:
+    if "block" in event:
+        content.append(event["block"].copy())  # A copy, since it will grow and others may hold the event.
+        return
+    block = content[event["index"]]
+    if block["type"] == "text":
+        block["text"] += event["delta"]
+    elif block["type"] == "thinking":
+        block["thinking"] += event["delta"]
+
+
+# --- The peer ---
+# Each end of a connection is a Peer, and both ends are alike. Its one rule is to answer what it provides and pass on
+# the rest, which is all that makes the server a router. A call's handler is a task. A `cancel` frame or a closed
+# connection cancels that task, and a cancelled task cancels the call that it was waiting on. So giving up travels
+# from a presentation, through the server, to the worker, with no code of its own.
+
+PING_S = 5
+DEAD_S = 15
+
+Trace = Callable[[Literal["sent", "received"], Frame], None]
+
+
+class Peer:
+    """Owns a connection, the calls that it waits on, and the calls that it is answering.
+
+    `forward` takes the calls that are not provided here, and `relay` the events that nobody here listens to.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        ends: tuple[int, int],
+        name: str,
+        *,
+        forward: Callable[[str, list[Any]], Awaitable[Any]] | None = None,
+        relay: Callable[[EventFrame], None] | None = None,
+        trace: Trace | None = None,
+        max_backlog: int | None = None,
+    ) -> None:
+        self.name = name  # Of the other end, for messages.
+        self.announced: list[str] = []
+        self.closed: Future[str] = Future()  # With how it ended.
+        self._loop = loop
+        self._forward = forward
+        self._relay = relay
+        self._trace = trace
+        self._provided: dict[str, tuple[Token[Any, Any], object]] = {}
+        self._listeners: dict[str, Callable[[Any], None]] = {}
+        self._waiting: dict[CallId, Future[Any]] = {}
+        self._answering: dict[CallId, Task] = {}
+        self._last_id = 0
+        self._excused: Literal["no", "until its next frame", "always"] = "no"
+        self._heartbeat = loop.later(PING_S, self._beat)
+        self._connection = Connection(loop, ends, self._receive, self._on_close, max_backlog or MAX_FRAME_BYTES)
+
+    def provide(self, token: Token[Api, Any], service: Api) -> None:
+        self._provided[token.name] = (token, service)
+        self.send({"kind": "announce", "services": list(self._provided)})
+
+    def use(self, token: Token[Api, Any], timeout: float | None = None) -> Api:
+        """The other end's service, as an object. Timeouts are opt-in, since a run has no bounded length."""
+        return remote(token, functools.partial(self.call, timeout=timeout))
+
+    def on(self, token: Token[Any, Payload], listener: Callable[[Payload], None]) -> None:
+        self._listeners[token.name] = listener
+
+    async def call(self, method: str, args: list[Any], sender: str | None = None, timeout: float | None = None) -> Any:
+        if self.closed.done:
+            raise Disconnected(f"The {self.name} is not connected.")
+        self._last_id += 1
+        frame: CallFrame = {"kind": "call", "id": self._last_id, "method": method, "args": args}
+        if sender:
+            frame["from"] = sender
+        self.send(frame)
+        reply: Future[Any] = Future()
+        self._waiting[frame["id"]] = reply
+        try:
+            if not await self._loop.settles(reply, within=timeout):
+                raise Failure(f"{method} got no answer in {timeout:g} s.")
+            return reply.result()
+        finally:
+            if self._waiting.pop(frame["id"], None):  # Timed out or cancelled: the other end can stop too.
+                self.send({"kind": "cancel", "id": frame["id"]})
+
+    def send(self, frame: Frame) -> None:
+        self._connection.write(encode_frame(frame))
+        if self._trace:
+            self._trace("sent", frame)
+
+    def excuse_silence(self, how_long: Literal["until its next frame", "always"]) -> None:
+        if self._excused != "always":
+            self._excused = how_long
+
+    def close(self, reason: str = "was disconnected") -> None:
+        self._connection.close(reason)
+
+    def _receive(self, line: bytes) -> None:
+        frame = parse_frame(line)
+        if frame is None or (frame["kind"] == "call" and frame["id"] in self._answering):
+            self.close("sent a malformed frame")
+            return
+        if self._excused == "until its next frame":
+            self._excused = "no"
+        if self._trace:
+            self._trace("received", frame)
+        match frame["kind"]:
+            case "call":
+                task = self._loop.task(self._answer(frame))
+                self._answering[frame["id"]] = task
+                task.step()
+            case "result" if frame["id"] in self._waiting:
+                self._waiting.pop(frame["id"]).resolve(frame.get("result"))
+            case "error" if frame["id"] in self._waiting:
+                self._waiting.pop(frame["id"]).fail(Failure(frame["error"]))
+            case "cancel" if frame["id"] in self._answering:
+                self._answering[frame["id"]].cancel()
+            case "event" if frame["service"] in self._listeners:
+                self._listeners[frame["service"]](frame.get("payload"))
+            case "event" if self._relay:
+                self._relay(frame)
+            case "announce":
+                self.announced = frame["services"]
+
+    async def _answer(self, call: CallFrame) -> None:
+        try:
+            self.send({"kind": "result", "id": call["id"], "result": await self._dispatch(call)})
+        except Cancelled:
+            self.send({"kind": "error", "id": call["id"], "error": "Cancelled."})
+        except Exception as error:
+            self.send({"kind": "error", "id": call["id"], "error": explain(error)})
+        finally:
+            del self._answering[call["id"]]
+
+    async def _dispatch(self, call: CallFrame) -> Any:
+        """The routing rule: answer what is provided here, and forward the rest."""
+        name, _, method = call["method"].partition(".")
+        if name in self._provided:
+            token, service = self._provided[name]
+            return await token.invoke(service, method, call["args"], call.get("from"))
+        if self._forward:
+            return await self._forward(call["method"], call["args"])
+        raise Failure(f"No service {name!r}: this end has {list(self._provided)}, the {self.name} {self.announced}.")
+
+    def _beat(self) -> None:
+        self._heartbeat = self._loop.later(PING_S, self._beat)
+        if self._excused != "no" or self._connection.silent_for() < DEAD_S:
+            self.send({"kind": "ping"})
+        else:
+            self.close(f"was silent for {DEAD_S} s")
+
+    def _on_close(self, reason: str) -> None:
+        self._heartbeat.cancel()
+        for task in list(self._answering.values()):
+            task.cancel()
+        self.closed.resolve(reason)
+        for reply in list(self._waiting.values()):
+            reply.fail(Disconnected(f"The {self.name} {reason}."))
+
+
+def remote(token: Token[Api, Any], call: Callable[[str, list[Any]], Awaitable[Any]]) -> Api:
+    """An object that turns `lane.steer("x")` into `call("lane.steer", ["x"])`."""
+
+    def stub(method: str) -> Callable[..., Awaitable[Any]]:
+        return lambda *args: call(f"{token.name}.{method}", list(args))
+
+    return cast("Api", types.SimpleNamespace(**{method: stub(method) for method in token.methods}))
+
+
+# --- The client ---
+# A presentation's half of a session. It connects, attaches and watches, and when the connection ends, for whatever
+# reason, it does all three again. A call that was in flight then may or may not have happened, so the calls that
+# matter are safe to repeat, and `insist` repeats them.
+
+RECONNECT_DELAYS_S = (0, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # One for each try that made no progress.
+STEADY_IDLE_S = 1
+STEADY_BUSY_S = 60
+LEFT = "was left for a new session"
+
+
+class Observer:
+    """Whatever follows a client. Override what you need, and add it to `client.observers`."""
+
+    def on_snapshot(self) -> None:
+        """The replica was replaced."""
+
+    def on_event(self, event: Event) -> None:
+        """The replica has taken this event."""
+
+    def on_models(self, event: ModelsEvent) -> None:
+        """The catalog changed, or a login has something to say."""
+
+    def on_notice(self, message: str) -> None:
+        """The server or the worker has something to tell the user."""
+
+    def on_lost(self) -> None:
+        """The connection ended. The replica stays as it was until the next snapshot."""
+
+
+class Client:
+    """Owns the connection and the replica. Spawn `run`, and then call through `sessions`, `lane` and `models`.
+
+    With `preview`, the first snapshot has only that many entries, to have something to show while the rest loads.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        start_server: Callable[[], object],
+        session_id: str | None = None,
+        options: AttachOptions | None = None,
+        model: ModelRef | None = None,
+        *,
+        preview: int | None = None,
+        trace: Trace | None = None,
+    ) -> None:
+        self.session_id = session_id
+        self.options: AttachOptions = options or {}  # For the next attach.
+        self.observers: list[Observer] = []
+        self.connected = False  # Attached, with a replica that is up to date.
+        self.connections = 0  # How many times that has become so.
+        self.sessions = remote(SESSIONS, self._call)
+        self.lane = remote(LANE, self._call)
+        self.models = remote(MODELS, self._call)
+        self._loop = loop
+        self._start_server = start_server
+        self._model = model
+        self._preview = preview
+        self._trace = trace
+        self._cwd = os.getcwd()
+        self._peer: Peer | None = None
+        self._snapshot: Snapshot | None = None
+        self._presentation_id = ""
+        self._subscription_id = ""
+        self._became_connected = Signal()
+
+    @property
+    def snapshot(self) -> Snapshot:
+        if not self._snapshot:
+            raise Failure("The session is not open yet.")
+        return self._snapshot
+
+    @property
+    def replica(self) -> LaneState | None:
+        return self._snapshot["lane"] if self._snapshot else None
+
+    async def run(self) -> NoReturn:
+        """Stay attached. Raises Failure when the server refuses, or after several tries that got nowhere."""
+        fruitless = 0
+        tip = None
+        while True:
+            began = self._loop.time()
+            connections_before = self.connections
+            reason = await self._stay_connected()
+            if self.connections > connections_before:
+                lane = self.snapshot["lane"]
+                if reason == LEFT or made_progress(lane, tip, self._loop.time() - began):
+                    fruitless = 0
+                tip = lane["tipId"]
+            if fruitless == len(RECONNECT_DELAYS_S):
+                raise Failure(f"Gave up after {fruitless} tries: the server {reason}. See {state_path('server.log')}.")
+            await self._loop.sleep(RECONNECT_DELAYS_S[fruitless])
+            fruitless += 1
+
+    async def _stay_connected(self) -> str:
+        """One connection, from start to end. Returns how it ended."""
+        peer = Peer(self._loop, await connect(self._loop, self._start_server), "server", trace=self._trace)
+        peer.on(LANE, self._fold)
+        peer.on(MODELS, self._fold_models)
+        peer.on(SESSIONS, self._hear_server)
+        self._peer = peer
+        try:
+            with suppress(Disconnected):
+                await self._attach()
+                await self._watch_whole()
+                self.connected = True
+                self.connections += 1
+                self._became_connected.fire()
+            reason = await peer.closed
+        finally:
+            self.connected = False
+            peer.close()
+        self._remember_if_unused()
+        for observer in list(self.observers):
+            observer.on_lost()
+        return reason
+
+    async def _attach(self) -> None:
+        self._presentation_id = new_id()
+        self._subscription_id = ""
+        options: AttachOptions = {"protocol": PROTOCOL, **what_commands_inherit(), **self.options}
+        named = self.session_id
+        self.session_id = await self.sessions.attach(named, self._cwd, self._presentation_id, options)
+        if not named:
+            self.options["create"] = True  # Should the worker die now, the session has no journal yet.
+        if self._model:
+            keep_default = True
+            checked(await self.lane.setModel(self._model, keep_default))
+
+    async def _watch(self, newest: int | None = None) -> None:
+        """First attach and rebase are the same: take a new subscription, then drop the old one.
+
+        The worker holds back the events between `watch` and `start`, so none is missed and none comes twice.
+        """
+        opened = await self.lane.watch(self._presentation_id, newest)
+        previous = self._subscription_id
+        self._subscription_id = opened["subscriptionId"]
+        self._snapshot = opened["snapshot"]
+        for observer in list(self.observers):
+            observer.on_snapshot()
+        await self.lane.start(opened["subscriptionId"])
+        if previous:
+            await self.lane.unwatch(previous)
+
+    def _fold(self, payload: LaneEvent) -> None:
+        if payload["subscriptionId"] != self._subscription_id:
+            return  # The old subscription's last events are in the new snapshot already, or will come again.
+        event = payload["event"]
+        if reduce(self.snapshot["lane"], event) == "rebase":
+            self._loop.spawn(self._rebase())
+        for observer in list(self.observers):
+            observer.on_event(event)
+            if event["type"] == "notice":
+                observer.on_notice(event["message"])
+
+    async def _rebase(self) -> None:
+        with suppress(Disconnected):  # The next connection watches anew.
+            await self._watch()
+
+    async def until_connected(self) -> None:
+        while not self.connected:
+            await self._became_connected.wait()
+
+    async def insist(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Make a call that is safe to repeat, again after each lost connection."""
+        while True:
+            await self.until_connected()
+            with suppress(Disconnected):
+                return await call()
+
+    async def command(self, call: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        """Like `insist`, and a refusal raises Failure."""
+        return checked(await self.insist(call))
+
+    async def send(self, kind: InputKind, text: str, entry_id: str) -> None:
+        """Return once the input is durable. On an idle lane it starts a run."""
+        method = self.lane.steer if kind == "steer" else self.lane.followUp
+        await self.command(lambda: method(text, entry_id))
+
+    async def whole_branch(self) -> list[Entry]:
+        """Every entry from the first to the tip. A branch too long for one frame comes in parts, newest first."""
+        entries = await self.insist(self.lane.branch)
+        while entries and entries[0]["parentId"]:
+            entries = await self.insist(functools.partial(self.lane.branch, entries[0]["parentId"])) + entries
+        return entries
+
+    def switch_to_new_session(self) -> None:
+        self.session_id = None
+        self._model = None
+        self.options["join"] = False
+        self.options["latest"] = False
+        if self._peer:
+            self._peer.close(LEFT)
+
+    async def _call(self, method: str, args: list[Any]) -> Any:
+        if not self._peer:
+            raise Disconnected("The server is not connected.")
+        return await self._peer.call(method, args)
+
+    async def _watch_whole(self) -> None:
+        if self._preview and not self._snapshot:
+            await self._watch(self._preview)
+            if not self.snapshot.get("partial"):
+                return
+        await self._watch()
+
+    def _remember_if_unused(self) -> None:
+        """A session has no journal until its first input. If its worker is lost before that, it is made again."""
+        if not self._snapshot or self._snapshot["sessionId"] != self.session_id:
+            return
+        lane = self._snapshot["lane"]
+        unused = not lane["transcript"]
+        self.options["create"] = unused
+        self._model = None
+        if unused and lane["configuration"]["model"]["modelId"]:
+            self._model = lane["configuration"]["model"]
+        if "tools" in self.options:  # Another presentation may have changed them since.
+            self.options["tools"] = lane["configuration"]["activeToolNames"]
+
+    def _fold_models(self, event: ModelsEvent) -> None:
+        if event["type"] == "state" and self._snapshot:
+            self._snapshot["models"] = event["state"]
+        for observer in list(self.observers):
+            observer.on_models(event)
+
+    def _hear_server(self, event: WorkerLost | Notice) -> None:
+        if event["type"] == "worker_lost" and self._peer:
+            self._peer.close(f"reported that the worker {event['reason']}")
+        elif event["type"] == "notice":
+            for observer in list(self.observers):
+                observer.on_notice(event["message"])
+
+
+def made_progress(lane: LaneState, old_tip: str | None, lasted_s: float) -> bool:
+    """To attach is not enough, because a worker may crash each time it resumes the same step."""
+    if lane["tipId"] != old_tip:
+        return True
+    if lane["operation"]:
+        return lasted_s > STEADY_BUSY_S
+    return lasted_s > STEADY_IDLE_S
+
+
+def checked(outcome: Outcome) -> Outcome:
+    if not outcome["ok"]:
+        raise Failure(outcome["error"])
+    return outcome
+
+
+# The lesson ends here.
+
+# --- An errand ---
+
+
+class Errand(Observer):
+    """One prompt, followed to its answer, as `-p` does. It goes by the replica, so a reconnection changes nothing.
+
+    With `on_event`, it passes the lane's events on, and stays until the `run_end`.
+    """
+
+    def __init__(self, client: Client, on_event: Callable[[Event], None] | None = None) -> None:
+        self._client = client
+        self._pass_on = on_event
+        self._id = new_id()
+        self._text = ""
+        self._stage: Literal["unsent", "waiting", "delivered", "overtaken"] = "unsent"
+        self._answer: AssistantMessage | None = None
+        self._saw_run_end = False
+        self._changed = Signal()
+
+    async def ask(self, text: str) -> AssistantMessage:
+        self._client.observers.append(self)
+        try:
+            await self._client.until_connected()
+            self._text = text
+            self._stage = "waiting"
+            await self._client.send("followUp", text, self._id)
+            while not self._is_over():
+                await self._changed.wait()
+        finally:
+            self._client.observers.remove(self)
+        result = self._client.snapshot["lane"].get("lastResult")
+        self._pass_on_missed_end()
+        await self._withdraw()
+        if self._answer and self._answer["stopReason"] in ("stop", "length"):
+            return self._answer
+        if self._answer and "errorMessage" in self._answer:
+            raise Failure(self._answer["errorMessage"])
+        if result and "error" in result:
+            raise Failure(result["error"]["message"])
+        raise Failure("The run was aborted before it answered.")
+
+    async def call_off(self) -> None:
+        """Once `ask` is cancelled: leave nothing of this prompt to resume later, and disturb no one else's."""
+        if self._stage == "unsent":
+            return
+        await self._client.send("followUp", self._text, self._id)  # Settles whether it arrived.
+        await self._withdraw()
+        self.on_snapshot()
+        if self._stage == "delivered" and not self._answer and self._client.snapshot["lane"]["operation"]:
+            keep_queued = True
+            await self._client.command(lambda: self._client.lane.abort(keep_queued))
+
+    def on_snapshot(self) -> None:
+        transcript = self._client.snapshot["lane"]["transcript"]
+        ids = [entry["id"] for entry in transcript]
+        start = ids.index(self._id) if self._id in ids else 0  # Nothing before the prompt can be its answer.
+        for entry in transcript[start:]:
+            self._see(entry)
+        self._changed.fire()
+
+    def on_event(self, event: Event) -> None:
+        if self._pass_on:
+            self._pass_on(event)
+        self._saw_run_end = event["type"] == "run_end"
+        if event["type"] == "entry_added":
+            self._see(event["entry"])
+        self._changed.fire()
+
+    def _see(self, entry: Entry) -> None:
+        if entry["id"] == self._id:
+            self._stage = "delivered"
+            self._answer = None
+        elif self._stage == "delivered" and entry["type"] == "message":
+            message = entry["message"]
+            if self._answer and message["role"] == "user":
+                self._stage = "overtaken"  # The run has gone on to someone else's prompt.
+            elif not self._answer and message["role"] == "assistant" and not calls_of(message):
+                self._answer = message
+
+    def _is_over(self) -> bool:
+        lane = self._client.snapshot["lane"]
+        if self._is_queued():
+            return is_stalled(lane)
+        if not lane["operation"]:
+            return True
+        taken_back = self._stage == "waiting"
+        return taken_back or (self._stage == "overtaken" and not self._pass_on)
+
+    def _is_queued(self) -> bool:
+        return any(queued["entryId"] == self._id for queued in self._client.snapshot["lane"]["queues"])
+
+    async def _withdraw(self) -> None:
+        if self._is_queued():
+            await self._client.command(lambda: self._client.lane.dequeue(self._id))
+
+    def _pass_on_missed_end(self) -> None:
+        """The run may have ended while there was no connection."""
+        lane = self._client.snapshot["lane"]
+        if not self._pass_on or self._saw_run_end or lane["operation"] or "lastResult" not in lane:
+            return
+        result = lane["lastResult"]
+        end: RunEnd = {
+            "type": "run_end",
+            "lane": "main",
+            "runId": result["operationId"],
+            "status": result["status"],
+            "tipId": result["tipId"],
+            "endedAt": now_ms(),
+        }
+        if "error" in result:
+            end["error"] = result["error"]
+        self._pass_on(end)
+
+
+# --- Reading a lane ---
+
+CHARACTERS_PER_TOKEN = 4
+IMAGE_TOKENS = 1500
+
+
 def is_stalled(lane: LaneState) -> bool:
     """Whether the lane is idle after a failed run. What is queued then waits to be taken back; it starts nothing."""
-    result = lane.get("lastResult", {})
-    return not lane["operation"] and (
-        lane["faulted"] or (result.get("kind"), result.get("status")) == ("run", "failed")
-    )
+    if lane["operation"]:
+        return False
+    result = lane.get("lastResult")
+    run_failed = result is not None and result["kind"] == "run" and result["status"] == "failed"
+    return run_failed or lane["faulted"]
 
 
-def text_of(message: Message) -> str:
-    return "".join(block.get("text", "") for block in message["content"])
+def text_of(message: Message | PartialResult) -> str:
+    blocks: Sequence[Block] = message["content"]
+    return "".join(block["text"] for block in blocks if block["type"] == "text")
 
 
-def messages_of(transcript: list[Entry]) -> Iterator[Message]:
-    """Those that a compaction kept are included."""
-    for entry in transcript:
-        yield from entry["retainedTail"] if entry["type"] == "compaction" else [entry["message"]]
-
-
-def calls_of(message: Message) -> list[Block]:
+def calls_of(message: Message) -> list[ToolCall]:
+    if message["role"] != "assistant":
+        return []
     return [block for block in message["content"] if block["type"] == "toolCall"]
 
 
+def is_prompt(message: Message) -> bool:
+    return message["role"] == "user" and "shell" not in message
+
+
+def messages_of(transcript: Iterable[Entry]) -> Iterator[Message]:
+    """Those that a compaction kept are included."""
+    for entry in transcript:
+        if entry["type"] == "compaction":
+            yield from entry["retainedTail"]
+        else:
+            yield entry["message"]
+
+
 def estimate_tokens(messages: Iterable[Message]) -> int:
-    """Four characters to a token, and a flat rate for an image."""
-    characters = 0
-    for block in (block for message in messages for block in message["content"]):
-        characters += 6000 if block["type"] == "image" else len(block.get("text") or block.get("thinking") or "")
-        characters += sum(len(str(value)) for value in block.get("arguments", {}).values())
-    return characters // 4
+    tokens = 0
+    for message in messages:
+        blocks: Sequence[Block] = message["content"]
+        for block in blocks:
+            match block["type"]:
+                case "text":
+                    tokens += tokens_in(block["text"])
+                case "thinking":
+                    tokens += tokens_in(block["thinking"])
+                case "toolCall":
+                    tokens += sum(tokens_in(str(value)) for value in block["arguments"].values())
+                case "image":
+                    tokens += IMAGE_TOKENS
+    return tokens
+
+
+def tokens_in(text: str) -> int:
+    """It goes by bytes, since a character of Chinese or Thai costs far more than a Latin one."""
+    return len(text.encode(errors="replace")) // CHARACTERS_PER_TOKEN
 
 
 def context_tokens(transcript: list[Entry]) -> int:
@@ -395,89 +1475,193 @@ def context_tokens(transcript: list[Entry]) -> int:
     tokens = 0
     for entry in reversed(transcript):
         if entry["type"] == "compaction":
-            return tokens + len(entry["summary"]) // 4 + estimate_tokens(entry["retainedTail"])
-        if reported := entry["message"].get("usage", {}).get("totalTokens"):
-            return tokens + reported
-        tokens += estimate_tokens([entry["message"]])
+            kept = [entry["summary"], *entry.get("prompts", ()), *entry.get("changedFiles", ())]
+            return tokens + sum(map(tokens_in, kept)) + estimate_tokens(entry["retainedTail"])
+        message = entry["message"]
+        if message["role"] == "assistant" and message["usage"]["totalTokens"]:
+            return tokens + message["usage"]["totalTokens"]
+        tokens += estimate_tokens([message])
     return tokens
 
 
-# --- Text and state folder ---
+# --- The connection ---
 
-MAX_LOG_BYTES = 1 << 20
-
-
-def new_id() -> str:
-    return os.urandom(6).hex()
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
+MAX_FRAME_BYTES = 64 << 20
+MAX_NAME_LENGTH = 200  # Of ids and methods, which are quoted in answers.
+MAX_DEPTH = 64  # Of JSON from outside, so that no later hop can run out of stack on it.
+SERVER_WAIT_S = 5  # For whoever won the election to start listening.
 
 
-def strip_escapes(text: str) -> str:
-    """Remove terminal escape sequences: CSI, the string kinds (titles, links), and the short ones."""
-    if "\x1b" not in text:
-        return text
-    return re.sub(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])?", "", text)
+def refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
 
 
-def printable(text: str) -> str:
-    """Text that cannot drive a terminal: of the control characters, only tab and newline are left."""
-    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", "", strip_escapes(text))
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+from_json = json.JSONDecoder(parse_constant=refuse_constant).decode
 
 
-def sniff(head: bytes, name: str) -> tuple[bytes, str]:
-    """The one place that decides what is text. Returns its byte-order mark and its codec.
-
-    A mark is believed. With none the text is UTF-8, unless it holds a NUL: encodings are never guessed.
-    """
-    for codec in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8"):
-        if head[:1] in b"\0\xef\xfe\xff" and head.startswith(mark := "\ufeff".encode(codec)):
-            return mark, codec
-    if b"\0" in head[:8192]:
-        raise Failure(f"{name} is not text: it holds NUL bytes and has no byte-order mark.")
-    return b"", "utf-8"
+def encode_frame(frame: Frame) -> bytes:
+    """All ASCII, so that any text survives, even a file name that is not Unicode."""
+    line = f"{to_json(frame)}\n".encode()
+    if len(line) > MAX_FRAME_BYTES:
+        raise Failure(f"That is too large to send: {len(line) >> 20} MiB, and a frame holds 64 MiB.")
+    return line
 
 
-def decode_text(data: bytes, name: str) -> str:
-    mark, codec = sniff(data, name)
-    return data[len(mark) :].decode(codec, "replace")
-
-
-def state_path(*names: str) -> str:
-    return os.path.join(os.path.abspath(os.path.expanduser(os.environ.get("MINI_HOME") or "~/.mini")), *names)
-
-
-def open_private(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_CREAT, 0o600)
-
-
-def open_log() -> int:
+def parse_frame(line: bytes) -> Frame | None:
+    """The frame on a line, or None if it is malformed."""
     try:
-        log = open_private(state_path("server.log"), os.O_WRONLY | os.O_APPEND)
-    except OSError:  # No reason to stop anyone working.
-        return os.open(os.devnull, os.O_WRONLY)
-    if os.fstat(log).st_size > MAX_LOG_BYTES:
-        os.ftruncate(log, 0)
-    return log
+        frame: Frame = from_json(line.decode())
+    except (ValueError, RecursionError):
+        return None
+    if validator(Frame)(frame):
+        return None
+    if frame["kind"] == "call":
+        longest_name = max(len(str(frame["id"])), len(frame["method"]))
+        if longest_name > MAX_NAME_LENGTH or too_deep(frame["args"]):
+            return None
+    return frame
 
 
-def report_bug(error: BaseException) -> str:
-    """Put an unexpected error's traceback in the log, and return the line that the user sees in its place."""
-    import traceback
+def too_deep(value: object, allowed: int = MAX_DEPTH) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list):
+        return False
+    return allowed == 0 or any(too_deep(item, allowed - 1) for item in value)
 
-    with suppress(OSError), open(open_log(), "a", errors="replace") as log:
-        traceback.print_exception(error, file=log)
-    return f"Internal error ({type(error).__name__}); the details are in {state_path('server.log')}."
+
+class Lines:
+    """Cuts a byte stream at b"\\n" and nowhere else, in time linear in its length."""
+
+    def __init__(self) -> None:
+        self.unfinished = bytearray()
+
+    def feed(self, data: bytes) -> list[bytes]:
+        *lines, rest = data.split(b"\n")
+        if lines and self.unfinished:
+            lines[0] = b"".join([self.unfinished, lines[0]])
+            self.unfinished.clear()
+        self.unfinished += rest
+        return lines
 
 
-def at_socket(action: Callable[[str], None]) -> None:
-    """Bind or connect to the server's address. A path too long for AF_UNIX is reached from inside its folder."""
+class Connection:
+    """Lines over a descriptor to read and one to write, which it owns. What cannot be written yet waits here."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        ends: tuple[int, int],
+        on_line: Callable[[bytes], None],
+        on_close: Callable[[str], None],
+        max_backlog: int = MAX_FRAME_BYTES,
+    ) -> None:
+        self._loop = loop
+        self._reader, self._writer = ends
+        self._on_line = on_line
+        self._on_close = on_close
+        self._max_backlog = max_backlog
+        self._closed = False
+        self._heard_at = loop.time()
+        self._incoming = Lines()
+        self._outgoing = bytearray()
+        os.set_blocking(self._reader, False)
+        os.set_blocking(self._writer, False)
+        loop.watch(self._reader, self._read)
+
+    def silent_for(self) -> float:
+        return self._loop.time() - self._heard_at
+
+    def write(self, line: bytes) -> None:
+        if self._closed:
+            return
+        if len(self._outgoing) > self._max_backlog:
+            # Closing calls back, so it is not done from inside the writer's stack.
+            self._loop.soon(lambda: self.close("fell 64 MiB behind"))
+            return
+        if not self._outgoing:
+            self._loop.soon(self._flush)  # Frames made together leave in one write.
+        self._outgoing += line
+
+    def close(self, reason: str) -> None:
+        if self._closed:
+            return
+        self._flush()
+        self._closed = True
+        self._outgoing.clear()
+        for fd in (self._reader, self._writer):
+            self._loop.unwatch(fd)
+            os.close(fd)
+        self._on_close(reason)
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self._reader, 1 << 18)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self.close("closed the connection")
+            return
+        self._heard_at = self._loop.time()
+        lines = self._incoming.feed(data)
+        if max(map(len, [*lines[:1], self._incoming.unfinished])) > MAX_FRAME_BYTES:
+            self.close("sent a frame over 64 MiB")
+        for line in lines:
+            if line and not self._closed:
+                self._on_line(line)
+
+    def _flush(self) -> None:
+        if self._closed:
+            return
+        try:
+            written = os.write(self._writer, self._outgoing)
+            del self._outgoing[:written]
+        except BlockingIOError:
+            pass
+        except OSError:  # The other side is gone. Reading finds that out, after whatever it had still sent.
+            self._outgoing.clear()
+        self._loop.unwatch(self._writer)
+        if self._outgoing:
+            self._loop.watch(self._writer, self._flush, selectors.EVENT_WRITE)
+
+
+def ends_of(connected: socket.socket) -> tuple[int, int]:
+    """Take a socket over, as a descriptor to read and one to write."""
+    writer = os.dup(connected.fileno())
+    return connected.detach(), writer
+
+
+async def connect(loop: Loop, start_server: Callable[[], object]) -> tuple[int, int]:
+    """Connect to the server, starting one if none listens."""
     path = state_path("mini.sock")
-    too_long = len(os.fsencode(path)) > 100  # macOS allows 103 bytes, Linux 107.
-    with chdir(state_path()) if too_long else nullcontext():
-        action("mini.sock" if too_long else path)
+    deadline = loop.time() + SERVER_WAIT_S
+    pause = 0.0
+    while True:
+        with socket.socket(socket.AF_UNIX) as candidate:
+            candidate.setblocking(False)
+            try:
+                at_socket(path, candidate.connect)
+                return ends_of(candidate)
+            except OSError as error:
+                if loop.time() > deadline:
+                    remedy = "Close every other mini, and try again in 10 s."
+                    raise Failure(f"Cannot reach the server at {path}: {error.strerror}. {remedy}") from None
+        if pause:
+            await loop.sleep(pause)
+        pause = 0.01
+        start_server()
+
+
+def at_socket(path: str, action: Callable[[str], None]) -> None:
+    """Bind or connect to a path. One that is too long for AF_UNIX is reached from inside its folder."""
+    if len(os.fsencode(path)) <= 100:  # macOS allows 103 bytes, Linux 107.
+        action(path)
+        return
+    with chdir(os.path.dirname(path)):
+        action(os.path.basename(path))
 
 
 # --- Tasks ---
@@ -524,11 +1708,28 @@ class Future(Generic[T]):
         return self.result()
 
 
+class Signal:
+    """Something that happens again and again. Wait for it in a loop that tests a condition."""
+
+    def __init__(self) -> None:
+        self._next: Future[None] = Future()
+
+    def wait(self) -> Future[None]:
+        return self._next
+
+    def fire(self) -> None:
+        waited_on = self._next
+        self._next = Future()
+        waited_on.resolve(None)
+
+
 class Task:
     """Drives one coroutine. Whatever it raises, apart from Cancelled, goes to `on_error`."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, object], on_error: Callable[[Exception], None]) -> None:
-        self._coroutine, self._on_error = coroutine, on_error
+        self.finished: Future[None] = Future()
+        self._coroutine = coroutine
+        self._on_error = on_error
         self._paused_on: Future[Any] | None = None
 
     def step(self, error: Cancelled | None = None) -> None:
@@ -536,12 +1737,14 @@ class Task:
         try:
             future = self._coroutine.throw(error) if error else self._coroutine.send(None)
         except (StopIteration, Cancelled):
-            return
+            pass
         except Exception as unhandled:
             self._on_error(unhandled)
+        else:
+            self._paused_on = future
+            future.waiters.append(self.step)
             return
-        self._paused_on = future
-        future.waiters.append(self.step)
+        self.finished.resolve(None)
 
     def cancel(self) -> None:
         if self._paused_on:
@@ -550,6 +1753,8 @@ class Task:
 
 
 # --- The loop ---
+
+LONGEST_SLEEP_S = 5
 
 
 class Timer:
@@ -571,32 +1776,56 @@ class Loop:
         self._selector = selector or selectors.DefaultSelector()
         self._ready: deque[Callable[[], object]] = deque()
         self._timers: list[Timer] = []
-        self._outcome: Future[Any] = Future()
+        self._errors: deque[Exception] = deque()  # That tasks have raised, and `run` has not.
+        self._clock = 0.0
+        self._clock_read_at = time.monotonic()
         alarm, self._doorbell = os.pipe()
         os.set_blocking(self._doorbell, False)
         self.watch(alarm, lambda: os.read(alarm, 4096))
 
     def run(self, main: Awaitable[T]) -> T:
-        """Run until `main` ends, or until any task raises."""
+        """Run until `main` ends, or until any task raises. Other tasks carry on at the next call."""
+        outcome: Future[T] = Future()
 
         async def finish() -> None:
-            self._outcome.resolve(await main)
+            outcome.resolve(await main)
 
-        self.spawn(finish())
-        while not self._outcome.done:
+        task = self.spawn(finish())
+        while not outcome.done:
+            if self._errors:
+                task.cancel()
+                raise self._errors.popleft()
             self._turn()
-        return cast("T", self._outcome.result())
+        return outcome.result()
+
+    def time(self) -> float:
+        """Seconds, on a clock that all but stands still while this process does.
+
+        A process that was stopped or blocked has heard nothing, and its children may have been stopped too. Were that
+        time counted, it would wake up, take every peer for dead and time out every command.
+        """
+        now = time.monotonic()
+        self._clock += min(now - self._clock_read_at, LONGEST_SLEEP_S + 1)
+        self._clock_read_at = now
+        return self._clock
 
     def _turn(self) -> None:
-        until_timer = max(0.0, self._timers[0].due - time.monotonic()) if self._timers else None
-        for key, _ in self._selector.select(0 if self._ready else until_timer):
+        for key, _ in self._selector.select(self._time_to_sleep()):
             if self._selector.get_map().get(key.fd) is key:  # An earlier callback may have closed this one.
                 key.data()
-        now = time.monotonic()
+        now = self.time()
         while self._timers and self._timers[0].due <= now:
-            if callback := heapq.heappop(self._timers).callback:
-                callback()
+            timer = heapq.heappop(self._timers)
+            if timer.callback:
+                timer.callback()
         self.run_ready()
+
+    def _time_to_sleep(self) -> float:
+        if self._ready:
+            return 0
+        if not self._timers:
+            return LONGEST_SLEEP_S
+        return max(0.0, min(self._timers[0].due - self.time(), LONGEST_SLEEP_S))
 
     def run_ready(self) -> None:
         while self._ready:
@@ -614,7 +1843,8 @@ class Loop:
         self._ready.append(callback)
 
     def later(self, seconds: float, callback: Callable[[], object]) -> Timer:
-        heapq.heappush(self._timers, timer := Timer(time.monotonic() + seconds, callback))
+        timer = Timer(self.time() + seconds, callback)
+        heapq.heappush(self._timers, timer)
         return timer
 
     def post(self, callback: Callable[[], object]) -> None:
@@ -630,7 +1860,8 @@ class Loop:
         signal.signal(number, lambda *_: self.post(callback))
 
     def task(self, coroutine: Coroutine[Any, Any, object]) -> Task:
-        return Task(coroutine, self._outcome.fail)
+        """A task that has not taken its first step."""
+        return Task(coroutine, self._errors.append)
 
     def spawn(self, coroutine: Coroutine[Any, Any, object]) -> Task:
         task = self.task(coroutine)
@@ -643,13 +1874,15 @@ class Loop:
         return woken
 
     async def settles(self, future: Future[Any], within: float | None) -> bool:
-        """Wait for a future, at most `within` seconds; say whether it is done."""
+        """Wait for a future, at most `within` seconds, and say whether it is done."""
+        if future.done:
+            return True
         woken: Future[None] = Future()
-        future.waiters.append(lambda: woken.resolve(None))
-        timer = self.later(within, lambda: woken.resolve(None)) if within else None
+        wake = functools.partial(woken.resolve, None)
+        future.waiters.append(wake)
+        timer = self.later(within, wake) if within else None
         try:
-            if not future.done:
-                await woken
+            await woken
         finally:
             if timer:
                 timer.cancel()
@@ -663,11 +1896,9 @@ class Loop:
 
         def run() -> None:
             try:
-                value = work()
-                self.post(lambda: future.resolve(value))
-            except Exception as raised:
-                error = raised  # Python unbinds `raised` at the end of this block.
-                self.post(lambda: future.fail(error))
+                self.post(functools.partial(future.resolve, work()))
+            except Exception as error:
+                self.post(functools.partial(future.fail, error))
 
         threading.Thread(target=run, daemon=True).start()
         return future
@@ -677,14 +1908,18 @@ class Throttle:
     """Merges a burst: the first request is served at once, and later ones at most once in `interval` seconds."""
 
     def __init__(self, loop: Loop, interval: float, action: Callable[[], object]) -> None:
-        self._loop, self._interval, self._action = loop, interval, action
+        self._loop = loop
+        self._interval = interval
+        self._action = action
         self._not_before = 0.0
         self._timer: Timer | None = None
 
     def request(self, urgent: bool = False) -> None:
-        if urgent or not self._timer:
+        if urgent:
             self.cancel()
-            self._timer = self._loop.later(0 if urgent else self._not_before - time.monotonic(), self._serve)
+            self._not_before = 0.0
+        if not self._timer:
+            self._timer = self._loop.later(self._not_before - self._loop.time(), self._serve)
 
     def cancel(self) -> None:
         if self._timer:
@@ -692,548 +1927,267 @@ class Throttle:
         self._timer = None
 
     def _serve(self) -> None:
-        self._timer, self._not_before = None, time.monotonic() + self._interval
+        self._timer = None
+        self._not_before = self._loop.time() + self._interval
         self._action()
 
 
-# --- Connection ---
+# --- Validation ---
+# The annotations that mypy checks are also the only statement of each shape at run time. Frames, arguments, journal
+# records and settings all go through `validator`. Fields that a shape does not name are let through, so that an older
+# reader can ignore what a newer writer adds.
 
-MAX_FRAME_BYTES = 64 << 20
-MAX_DEPTH = 64  # Of JSON from outside, so that no later hop can run out of stack on it.
+Check = Callable[[Any], str]  # Returns what is wrong, as in ".edits[0] must be an object", or else "".
 
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not JSON")
-
-
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
-from_json = json.JSONDecoder(parse_constant=_refuse_constant).decode
-
-
-def too_deep(value: object, allowed: int = MAX_DEPTH) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    inner = value.values() if isinstance(value, dict) else value
-    return allowed == 0 or any(too_deep(item, allowed - 1) for item in inner)
-
-
-class Lines:
-    """Cuts a byte stream at b"\\n" and nowhere else, in time linear in its length."""
-
-    def __init__(self) -> None:
-        self.unfinished = bytearray()
-
-    def feed(self, data: bytes) -> list[bytes]:
-        *lines, rest = data.split(b"\n")
-        if lines and self.unfinished:
-            self.unfinished += lines[0]
-            lines[0], self.unfinished = cast("bytes", self.unfinished), bytearray()  # Handed over, not copied.
-        self.unfinished += rest
-        return lines
-
-
-class Connection:
-    """Lines over two descriptors, which it owns. It never blocks: what cannot be written yet waits here."""
-
-    def __init__(self, loop: Loop, reader: int, writer: int) -> None:
-        self.on_line: Callable[[bytes], None] = lambda line: None
-        self.on_close: Callable[[str], None] = lambda reason: None
-        self.closed = False
-        self.max_backlog = MAX_FRAME_BYTES
-        self.heard_at = time.monotonic()
-        self._loop, self._reader, self._writer = loop, reader, writer
-        self._incoming, self._outgoing = Lines(), bytearray()
-        os.set_blocking(reader, False)
-        os.set_blocking(writer, False)
-        loop.watch(reader, self.read)
-
-    @classmethod
-    def over(cls, loop: Loop, connected: socket.socket) -> Connection:
-        writer = os.dup(connected.fileno())
-        return cls(loop, connected.detach(), writer)
-
-    def read(self) -> None:
-        try:
-            data = os.read(self._reader, 1 << 18)
-        except BlockingIOError:
-            return
-        except OSError:
-            data = b""
-        if not data:
-            return self.close("closed the connection")
-        self.heard_at = time.monotonic()
-        lines = self._incoming.feed(data)
-        if max(len(self._incoming.unfinished), len(lines[0]) if lines else 0) > MAX_FRAME_BYTES:
-            self.close("sent a frame over 64 MiB")
-        for line in lines:
-            if line and not self.closed:
-                self.on_line(line)
-
-    def write(self, line: bytes) -> None:
-        if self.closed or not line:
-            return
-        if len(self._outgoing) > self.max_backlog:  # Closing calls back, so not from inside the writer's stack.
-            return self._loop.soon(lambda: self.close("fell 64 MiB behind"))
-        if not self._outgoing:
-            self._loop.soon(self.flush)  # Frames made together leave in one write.
-        self._outgoing += line
-
-    def flush(self) -> None:
-        if self.closed:
-            return
-        try:
-            del self._outgoing[: os.write(self._writer, self._outgoing)]
-        except BlockingIOError:
-            pass
-        except OSError:  # The other side is gone. Reading finds that out, after whatever it had still sent.
-            self._outgoing.clear()
-        self._loop.unwatch(self._writer)
-        if self._outgoing:
-            self._loop.watch(self._writer, self.flush, selectors.EVENT_WRITE)
-
-    def close(self, reason: str) -> None:
-        if self.closed:
-            return
-        self.flush()
-        self.closed = True
-        self._outgoing.clear()
-        for fd in (self._reader, self._writer):
-            self._loop.unwatch(fd)
-            os.close(fd)
-        self.on_close(reason)
-
-
-# --- Peer ---
-
-PING_S = 5
-DEAD_S = 15
-
-FRAME_FIELDS: dict[str, dict[str, type | tuple[type, ...]]] = {
-    "call": {"id": (int, str), "method": str, "args": list},
-    "result": {"id": (int, str)},
-    "error": {"id": (int, str), "error": str},
-    "cancel": {"id": (int, str)},
-    "event": {"service": str},
-    "announce": {"services": list},
-    "ping": {},
+SCALARS: dict[object, tuple[tuple[type, ...], str]] = {
+    str: ((str,), "a string"),
+    int: ((int,), "a whole number"),
+    float: ((int, float), "a number"),
+    bool: ((bool,), "true or false"),
+    type(None): ((type(None),), "null"),
 }
 
 
-def parse_frame(line: bytes) -> Json | None:
-    """The frame on a line, or None if it is malformed."""
-    try:
-        frame: Json = from_json(line.decode())
-        valid = all(isinstance(frame[name], kind) for name, kind in FRAME_FIELDS[frame["kind"]].items())
-        return frame if valid and len(str(frame.get("id"))) <= 200 and not too_deep(frame.get("args")) else None
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return None
+class Field(NamedTuple):
+    """A key of a TypedDict, or a parameter of a function."""
+
+    name: str
+    shape: Any
+    required: bool
 
 
-def parse_result(line: bytes) -> Json | None:
-    """A result frame that is only passing through. The result, which may be megabytes, stays a view of its JSON."""
-    head = line[:64].partition(b',"result":')[0]
-    if head.startswith(b'{"kind":"result"') and (frame := parse_frame(head + b"}")):
-        return frame | {"result": memoryview(line)[len(head) + len(b',"result":') : -1]}
+def validate(value: object, shape: Any, where: str) -> None:
+    problem = validator(shape)(value)
+    if problem:
+        raise Failure(f"{where}{problem}.")
+
+
+def validate_arguments(args: list[Any], function: Callable[..., Any], where: str) -> None:
+    parameters = parameters_of(function)
+    if not sum(parameter.required for parameter in parameters) <= len(args) <= len(parameters):
+        names = [parameter.name + ("" if parameter.required else "?") for parameter in parameters]
+        raise Failure(f"{where} takes ({', '.join(names)}).")
+    for value, parameter in zip(args, parameters, strict=False):
+        validate(value, parameter.shape, f"{where}: {parameter.name}")
+
+
+@functools.cache
+def validator(shape: Any) -> Check:
+    origin = typing.get_origin(shape) or shape
+    inner = typing.get_args(shape)
+    if shape is Any or shape is object:
+        return lambda value: ""
+    if shape in SCALARS:
+        kinds, wanted = SCALARS[shape]
+        return lambda value: "" if type(value) in kinds else f" must be {wanted}"
+    if origin is Literal:
+        return lambda value: "" if value in inner else f" must be {' or '.join(map(to_json, inner))}"
+    if origin is typing.Annotated:
+        return validator(inner[0])
+    if origin in (typing.Union, types.UnionType):
+        return union_validator(inner)
+    if origin in (list, Sequence):
+        return list_validator(inner[0] if inner else Any)
+    if origin in (dict, Mapping):
+        return dict_validator(inner[1] if inner else Any)
+    if typing.is_typeddict(shape):
+        return object_validator(shape)
+    raise TypeError(f"{shape} is not a JSON type")
+
+
+def union_validator(options: tuple[Any, ...]) -> Check:
+    tagged = [(tag_of(option), validator(option)) for option in options]
+
+    def check(value: Any) -> str:
+        first_problem = ""
+        for tag, check_option in tagged:
+            if tag and isinstance(value, dict) and value.get(tag[0]) != tag[1]:
+                continue
+            problem = check_option(value)
+            if not problem:
+                return ""
+            first_problem = first_problem or problem
+        return first_problem or " is of an unknown kind"
+
+    return check
+
+
+def tag_of(shape: Any) -> tuple[str, object] | None:
+    """The field that tells a TypedDict from the others of its union, and its one value."""
+    if typing.is_typeddict(shape):
+        for field in fields_of(shape):
+            values = typing.get_args(field.shape)
+            if field.required and typing.get_origin(field.shape) is Literal and len(values) == 1:
+                return field.name, values[0]
     return None
 
 
-def encode_frame(frame: Json) -> bytes:
-    """All ASCII, so that any text survives, even a file name that is not Unicode."""
-    if isinstance(result := frame.get("result"), memoryview):
-        line = b'{"kind":"result","id":%b,"result":%b}\n' % (to_json(frame["id"]).encode(), cast("bytes", result))
-    else:
-        line = (to_json(frame) + "\n").encode()
-    if len(line) > MAX_FRAME_BYTES:
-        raise Failure(f"That is too large to send: {len(line) >> 20} MiB, and a frame holds 64 MiB.")
-    return line
+def list_validator(item_shape: Any) -> Check:
+    check_item = validator(item_shape)
+
+    def check(value: Any) -> str:
+        if not isinstance(value, list):
+            return " must be a list"
+        for index, item in enumerate(value):
+            problem = check_item(item)
+            if problem:
+                return f"[{index}]{problem}"
+        return ""
+
+    return check
 
 
-class Peer:
-    """One end of a connection: it owns the calls it waits on and the calls it is answering. Both ends are alike."""
+def dict_validator(item_shape: Any) -> Check:
+    check_item = validator(item_shape)
 
-    def __init__(self, loop: Loop, connection: Connection, name: str) -> None:
-        self.name = name  # Of the other end, for messages.
-        self.provided: dict[str, tuple[Token[Any, Any], object]] = {}
-        self.announced: list[str] = []
-        self.caller: str | None = None  # The `from` of the call being dispatched; read it before the first `await`.
-        self.excused = False  # From the rule that silence means death, until its next frame.
-        self.closed: Future[str] = Future()
-        self.forward: Callable[[str, list[Any]], Awaitable[Any]] | None = None  # Takes calls not provided here.
-        # For a router: it gets each event with its line, and its calls return their results still encoded.
-        self.relay: Callable[[Json, bytes], None] | None = None
-        self.trace: Callable[[str, Json], None] | None = None
-        self.connection = connection
-        self._loop = loop
-        self._listeners: dict[str, Callable[[Any], None]] = {}
-        self._waiting: dict[int, Future[Any]] = {}
-        self._answering: dict[int | str, Task] = {}
-        self._last_id = 0
-        self._heartbeat = loop.later(PING_S, self._beat)
-        connection.on_line, connection.on_close = self._receive, self._on_close
+    def check(value: Any) -> str:
+        if not isinstance(value, dict):
+            return " must be an object"
+        for name, item in value.items():
+            problem = check_item(item)
+            if problem:
+                return f".{name[:MAX_NAME_LENGTH]}{problem}"
+        return ""
 
-    def provide(self, token: Token[Api, Any], service: Api) -> None:
-        self.provided[token.name] = token, service
-        self.send({"kind": "announce", "services": list(self.provided)})
+    return check
 
-    def use(self, token: Token[Api, Any], timeout: float | None = None) -> Api:
-        """The service as an object. Timeouts are opt-in, since a run has no bounded length."""
-        return cast("Api", _Remote(self, token.name, timeout))
 
-    def on(self, token: Token[Any, Payload], listener: Callable[[Payload], None]) -> None:
-        self._listeners[token.name] = listener
+def object_validator(shape: Any) -> Check:
+    @functools.cache
+    def checks() -> list[tuple[str, bool, Check]]:
+        """Made on first use, since a shape may contain itself."""
+        return [(field.name, field.required, validator(field.shape)) for field in fields_of(shape)]
 
-    async def call(self, method: str, args: list[Any], sender: str | None = None, timeout: float | None = None) -> Any:
-        if self.connection.closed:
-            raise Disconnected(f"The {self.name} is not connected.")
-        call_id = self._last_id = self._last_id + 1
-        frame = {"kind": "call", "id": call_id, "method": method, "args": args}
-        self.send(frame | {"from": sender} if sender else frame)
-        reply = self._waiting[call_id] = Future()
-        try:
-            if not await self._loop.settles(reply, within=timeout):
-                raise Failure(f"{method} got no answer in {timeout:g} s.")
-            return reply.result()
-        finally:
-            if self._waiting.pop(call_id, None):  # Timed out or cancelled: the other end can stop too.
-                self.send({"kind": "cancel", "id": call_id})
+    def check(value: Any) -> str:
+        if not isinstance(value, dict):
+            return " must be an object"
+        for name, required, check_field in checks():
+            if name in value:
+                problem = check_field(value[name])
+                if problem:
+                    return f".{name}{problem}"
+            elif required:
+                return f" needs {name}"
+        return ""
 
-    def send(self, frame: Json) -> None:
-        self.connection.write(encode_frame(frame))
-        if self.trace:
-            self.trace("sent", frame)
+    return check
 
-    def close(self, reason: str = "was disconnected") -> None:
-        self.connection.close(reason)
 
-    def _receive(self, line: bytes) -> None:
-        frame = (self.relay and parse_result(line)) or parse_frame(line)
-        if frame is None or (frame["kind"] == "call" and frame["id"] in self._answering):
-            return self.close("sent a malformed frame")
-        self.excused = False
-        if self.trace:
-            self.trace("received", frame)
-        match frame["kind"]:
-            case "call":
-                task = self._answering[frame["id"]] = self._loop.task(self._answer(frame))
-                task.step()
-            case "result" if frame["id"] in self._waiting:
-                self._waiting.pop(frame["id"]).resolve(frame.get("result"))
-            case "error" if frame["id"] in self._waiting:
-                self._waiting.pop(frame["id"]).fail(Failure(frame["error"]))
-            case "cancel" if frame["id"] in self._answering:
-                self._answering[frame["id"]].cancel()
-            case "event" if self.relay:
-                self.relay(frame, line)
-            case "event" if frame["service"] in self._listeners:
-                self._listeners[frame["service"]](frame.get("payload"))
-            case "announce":
-                self.announced = [str(name) for name in frame["services"]]
-
-    async def _answer(self, call: Json) -> None:
-        try:
-            self.send({"kind": "result", "id": call["id"], "result": await self._dispatch(call)})
-        except Cancelled:
-            self.send({"kind": "error", "id": call["id"], "error": "Cancelled."})
-        except Exception as error:
-            message = str(error) if isinstance(error, Failure) else report_bug(error)
-            self.send({"kind": "error", "id": call["id"], "error": message})
-        finally:
-            del self._answering[call["id"]]
-
-    async def _dispatch(self, call: Json) -> Any:
-        """The routing rule: answer what is provided here, and forward the rest."""
-        name, _, method = call["method"][:200].partition(".")
-        if name in self.provided:
-            token, service = self.provided[name]
-            token.check(method, call["args"])
-            self.caller = call.get("from")
-            return await getattr(service, method)(*call["args"])
-        if self.forward:
-            return await self.forward(call["method"][:200], call["args"])
-        raise Failure(f"No service {name!r}: this end has {list(self.provided)}, the {self.name} {self.announced}.")
-
-    def _beat(self) -> None:
-        self._heartbeat = self._loop.later(PING_S, self._beat)
-        self.connection.read()  # It may be this process that was stopped: hear what is waiting before judging.
-        if time.monotonic() - self.connection.heard_at < DEAD_S or self.excused:
-            self.send({"kind": "ping"})
+@functools.cache
+def fields_of(shape: Any) -> list[Field]:
+    fields = []
+    for name, hint in typing.get_type_hints(shape, include_extras=True).items():
+        marker: object = typing.get_origin(hint)
+        if marker in (typing.Required, NotRequired):  # `__required_keys__` misses these in a postponed annotation.
+            fields.append(Field(name, typing.get_args(hint)[0], marker is typing.Required))
         else:
-            self.close(f"was silent for {DEAD_S} s")
-
-    def _on_close(self, reason: str) -> None:
-        self._heartbeat.cancel()
-        for task in list(self._answering.values()):
-            task.cancel()
-        self.closed.resolve(reason)
-        for reply in list(self._waiting.values()):
-            reply.fail(Disconnected(f"The {self.name} {reason}."))
+            fields.append(Field(name, hint, name in shape.__required_keys__))
+    return fields
 
 
-class _Remote:
-    """Turns `lane.steer("x")` into `peer.call("lane.steer", ["x"])`."""
-
-    def __init__(self, peer: Peer, service: str, timeout: float | None) -> None:
-        self._peer, self._service, self._timeout = peer, service, timeout
-
-    def __getattr__(self, method: str) -> Callable[..., Awaitable[Any]]:
-        return lambda *args: self._peer.call(f"{self._service}.{method}", list(args), timeout=self._timeout)
-
-
-# --- Client ---
-
-RECONNECT_DELAYS_S = (0, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # One for each try that made no progress.
-REMEDY = "Close every other mini, and try again in 10 s."
-LEFT = "was left for a new session"
-SERVER_WAIT_S = 5  # For whoever won the election to start listening.
+@functools.cache
+def parameters_of(function: Callable[..., Any]) -> list[Field]:
+    """The positional ones, after the first. (Importing `inspect` for this would slow every start by a tenth.)"""
+    hints = typing.get_type_hints(function, include_extras=True)
+    names = function.__code__.co_varnames[1 : function.__code__.co_argcount]
+    required = len(names) - len(function.__defaults__ or ())
+    return [Field(name, hints.get(name, Any), index < required) for index, name in enumerate(names)]
 
 
-def checked(outcome: Outcome) -> Outcome:
-    if not outcome["ok"]:
-        raise Failure(outcome["error"])
-    return outcome
+def keyword_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    code = function.__code__
+    return code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
 
 
-async def connect(loop: Loop, start_server: Callable[[], None]) -> Peer:
-    """Connect to the server, starting one if none listens."""
-    deadline = time.monotonic() + SERVER_WAIT_S
-    attempts = 0
-    while True:
-        with socket.socket(socket.AF_UNIX) as candidate:
-            candidate.setblocking(False)
-            try:
-                at_socket(candidate.connect)
-                return Peer(loop, Connection.over(loop, candidate), "server")
-            except OSError as error:
-                if time.monotonic() > deadline:
-                    raise Failure(
-                        f"Cannot reach the server at {state_path('mini.sock')}: {error.strerror}. {REMEDY}"
-                    ) from None
-        if attempts:
-            await loop.sleep(0.01)
-        attempts += 1
-        start_server()
+# --- Text ---
+
+ESCAPE_SEQUENCE = (
+    r"\x1b(?:"
+    r"\[[0-?]*[ -/]*[@-~]"  # colours and cursor movements
+    r"|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?"  # those that carry a string: titles, links
+    r"|[ -/]*[0-~]"  # the short ones
+    r")?"
+)
+CONTROL_CHARACTER = "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+BYTE_ORDER_MARKS = {  # UTF-32's come first, as one of them starts with UTF-16's.
+    b"\xff\xfe\0\0": "utf-32-le",
+    b"\0\0\xfe\xff": "utf-32-be",
+    b"\xff\xfe": "utf-16-le",
+    b"\xfe\xff": "utf-16-be",
+    b"\xef\xbb\xbf": "utf-8",
+}
 
 
-class Client:
-    """A presentation's half of a session: it owns the connection and the replica, and restores both after a crash."""
-
-    snapshot: Snapshot  # These four exist once `attached` has first resolved.
-    sessions: SessionsApi
-    lane: LaneApi
-    models: ModelsApi
-
-    def __init__(
-        self,
-        loop: Loop,
-        start_server: Callable[[], None],
-        session_id: str | None = None,
-        options: AttachOptions | None = None,
-        model: ModelRef | None = None,
-    ) -> None:
-        self.on_snapshot: Callable[[], None] = lambda: None  # The replica was replaced.
-        self.on_event: Callable[[Event], None] = lambda event: None  # The replica has taken this event.
-        self.on_models: Callable[[ModelsEvent], None] = lambda event: None
-        self.on_lost: Callable[[], None] = lambda: None
-        self.trace: Callable[[str, Json], None] | None = None
-        self.attached: Future[None] = Future()  # Done while there is a connection; replaced when that is lost.
-        self.preview: int | None = None  # Get this many entries first, to have something to show while the rest loads.
-        self.session_id = session_id
-        self._loop, self._start_server, self._model = loop, start_server, model
-        self._options: AttachOptions = options or {}
-        self._cwd = os.getcwd()
-        self._peer: Peer | None = None
-        self._presentation_id = self._subscription_id = ""
-
-    @property
-    def replica(self) -> LaneState | None:
-        return self.snapshot["lane"] if hasattr(self, "snapshot") else None
-
-    async def run(self) -> NoReturn:
-        """Stay attached. Raises Failure when the server refuses, or after several tries that got nowhere."""
-        fruitless = 0
-        tip = None
-        while True:
-            began, attached = time.monotonic(), self.attached
-            reason = await self._stay_connected()
-            lane, lasted = self.replica if attached.done else None, time.monotonic() - began
-            # Attaching is no progress in itself: a worker may crash each time it resumes the same step.
-            if lane and (lane["tipId"] != tip or lasted > (60 if lane["operation"] else 1) or reason == LEFT):
-                fruitless, tip = 0, lane["tipId"]
-            if fruitless == len(RECONNECT_DELAYS_S):
-                raise Failure(f"Gave up after {fruitless} tries: the server {reason}. See {state_path('server.log')}.")
-            await self._loop.sleep(RECONNECT_DELAYS_S[fruitless])
-            fruitless += 1
-
-    async def insist(self, command: Callable[[], Awaitable[Outcome]]) -> Outcome:
-        """Make a call that is safe to repeat, again after each lost connection. A refusal raises Failure.
-
-        `command` looks `lane` or `models` up anew each time, since each connection has its own.
-        """
-        while True:
-            await self.attached
-            with suppress(Disconnected):
-                return checked(await command())
-
-    async def send(self, kind: InputKind, text: str, entry_id: str) -> None:
-        """Return once the input is durable; on an idle lane it starts a run. The id marks a resent copy as such."""
-        await self.insist(lambda: (self.lane.steer if kind == "steer" else self.lane.followUp)(text, entry_id))
-
-    def excuse_silence(self) -> None:
-        """Call before anything that stops the loop for long, or the server will take this presentation for dead."""
-        if self._peer:
-            self._peer.send({"kind": "call", "id": new_id(), "method": "sessions.suspend", "args": []})
-            self._peer.connection.flush()
-
-    def switch_to_new_session(self) -> None:
-        self.session_id, self._model = None, None
-        self._options |= {"join": False, "latest": False}
-        if self._peer:
-            self._peer.close(LEFT)
-
-    async def _stay_connected(self) -> str:
-        """One connection, from start to end. Returns how it ended."""
-        peer = self._peer = await connect(self._loop, self._start_server)
-        peer.trace = self.trace
-        self.sessions, self.lane, self.models = peer.use(SESSIONS), peer.use(LANE), peer.use(MODELS)
-        peer.on(LANE, self._fold)
-        peer.on(MODELS, self._fold_models)
-        peer.on(SESSIONS, lambda event: peer.close(f"reported that the worker {event['reason']}"))
-        with suppress(Disconnected):
-            await self._attach()
-            await self._watch(newest=None if self.replica else self.preview)
-            if self.snapshot.get("partial"):
-                await self._watch()
-            self.attached.resolve(None)
-        reason = await peer.closed
-        if self.attached.done:
-            self.attached = Future()
-        if self.replica and self.snapshot["sessionId"] == self.session_id:  # After a switch it is the old one's.
-            unused = not self.replica["transcript"]  # Then it may have no journal, and its model is known only here.
-            model = self.replica["configuration"]["model"]
-            self._options["create"], self._model = unused, model if unused and model["modelId"] else None
-        self.on_lost()
-        return reason
-
-    async def _attach(self) -> None:
-        os.umask(umask := os.umask(0o077))
-        options: AttachOptions = {"protocol": PROTOCOL, "env": dict(os.environ), "umask": umask, **self._options}
-        self._presentation_id, self._subscription_id = new_id(), ""
-        named = self.session_id
-        self.session_id = await self.sessions.attach(named, self._cwd, self._presentation_id, options)
-        if not named:
-            self._options["create"] = True  # Should the worker die now, the session has no journal yet.
-        if self._model:
-            keep_default = True
-            checked(await self.lane.setModel(self._model, keep_default))
-
-    async def _watch(self, newest: int | None = None) -> None:
-        """First attach and rebase are the same: take a new subscription, then drop the old one.
-
-        The worker holds back the events between `watch` and `start`, so none is missed and none comes twice.
-        """
-        opened = await self.lane.watch(self._presentation_id, newest)
-        previous, self._subscription_id = self._subscription_id, opened["subscriptionId"]
-        self.snapshot = opened["snapshot"]
-        self.on_snapshot()
-        await self.lane.start(self._subscription_id)
-        if previous:
-            await self.lane.unwatch(previous)
-
-    async def _rebase(self) -> None:
-        with suppress(Disconnected):  # The next connection watches anew.
-            await self._watch()
-
-    def _fold(self, payload: LaneEvent) -> None:
-        if payload["subscriptionId"] == self._subscription_id:
-            if reduce(self.snapshot["lane"], payload["event"]) == "rebase":
-                self._loop.spawn(self._rebase())
-            self.on_event(payload["event"])
-
-    def _fold_models(self, event: ModelsEvent) -> None:
-        if event["type"] == "state" and self.replica:
-            self.snapshot["models"] = event["state"]
-        self.on_models(event)
+def new_id() -> str:
+    return os.urandom(6).hex()
 
 
-class Errand:
-    """One prompt, followed to its answer, as `-p` does. It goes by the replica, so a reconnection changes nothing.
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
 
-    With `on_event`, it passes the lane's events on, and stays until the `run_end`.
+
+def printable(text: str) -> str:
+    """Text that cannot drive a terminal: of the control characters, only tab and newline are left."""
+    if "\x1b" in text:
+        text = re.sub(ESCAPE_SEQUENCE, "", text)
+    return re.sub(CONTROL_CHARACTER, "", text)
+
+
+def sniff(head: bytes, name: str) -> tuple[bytes, str]:
+    """The one place that decides what is text. Returns its byte-order mark and its codec.
+
+    A mark is believed. With none the text is UTF-8, unless it holds a NUL: encodings are never guessed.
     """
+    for mark, codec in BYTE_ORDER_MARKS.items():
+        if head.startswith(mark):
+            return mark, codec
+    if b"\0" in head[:8192]:
+        raise Failure(f"{name} is not text: it holds NUL bytes and has no byte-order mark.")
+    return b"", "utf-8"
 
-    def __init__(self, client: Client, on_event: Callable[[Event], None] | None = None) -> None:
-        self._client, self._pass_on = client, on_event
-        self._id, self._text = new_id(), ""
-        self._delivered = False  # The prompt is in the transcript.
-        self._answer: Message | None = None
-        self._moved_on = False  # The run has gone on to someone else's prompt.
-        self._changed: Future[None] = Future()
-        self._last_event = ""
-        client.on_snapshot, client.on_event = self._on_snapshot, self._on_event
 
-    async def ask(self, text: str) -> Message:
-        await self._client.attached
-        self._text = text
-        await self._client.send("followUp", text, self._id)
-        while not self._is_over():
-            self._changed = Future()
-            await self._changed
-        lane, pass_on, self._pass_on = self._client.snapshot["lane"], self._pass_on, None
-        result = lane.get("lastResult", {})
-        if pass_on and self._last_event != "run_end" and not lane["operation"]:  # It was missed in an outage.
-            end: Event = {"type": "run_end", "lane": "main", "runId": result["operationId"], "status": result["status"]}
-            pass_on({**end, "error": result["error"]} if "error" in result else end)
-        await self._withdraw()
-        if self._answer and self._answer["stopReason"] in ("stop", "length"):
-            return self._answer
-        cause = (self._answer or {}).get("errorMessage") or result.get("error", {}).get("message")
-        raise Failure(cause or "The run was aborted before it answered.")
+def decode_text(data: bytes, name: str) -> str:
+    mark, codec = sniff(data, name)
+    return data[len(mark) :].decode(codec, "replace")
 
-    async def call_off(self) -> None:
-        """Leave nothing of this prompt to resume later, and disturb no one else's."""
-        if not self._text:
-            return
-        await self._client.send("followUp", self._text, self._id)  # Settles whether it arrived.
-        await self._withdraw()
-        if self._delivered and not self._answer and self._client.snapshot["lane"]["operation"]:
-            keep_queued = True
-            await self._client.insist(lambda: self._client.lane.abort(keep_queued))
 
-    def _is_queued(self) -> bool:
-        return any(queued["entryId"] == self._id for queued in self._client.snapshot["lane"]["queues"])
+# --- The state folder ---
 
-    async def _withdraw(self) -> None:
-        if self._is_queued():
-            await self._client.insist(lambda: self._client.lane.dequeue(self._id))
+MAX_LOG_BYTES = 1 << 20
 
-    def _is_over(self) -> bool:
-        lane = self._client.snapshot["lane"]
-        if lane["operation"]:
-            taken_back = not self._delivered and not self._is_queued()
-            return taken_back or (self._moved_on and not self._pass_on)
-        return not self._is_queued() or is_stalled(lane)
 
-    def _on_snapshot(self) -> None:
-        transcript = self._client.snapshot["lane"]["transcript"]
-        if any(entry["id"] == self._id for entry in transcript):
-            self._delivered = False  # Find it again, so that nothing before it is taken for the answer.
-        for entry in transcript:
-            self._see(entry)
-        self._changed.resolve(None)
+def state_path(*names: str) -> str:
+    folder = os.path.expanduser(os.environ.get("MINI_HOME") or "~/.mini")
+    return os.path.join(os.path.abspath(folder), *names)
 
-    def _on_event(self, event: Event) -> None:
-        if self._pass_on:
-            self._pass_on(event)
-        self._last_event = event["type"]
-        if "entry" in event:
-            self._see(event["entry"])
-        self._changed.resolve(None)
 
-    def _see(self, entry: Entry) -> None:
-        message = entry.get("message", {})
-        if entry["id"] == self._id:
-            self._delivered = True
-        elif self._delivered and self._answer:
-            self._moved_on = self._moved_on or message.get("role") == "user"
-        elif self._delivered and message.get("role") == "assistant" and not calls_of(message):
-            self._answer = message
+def open_private(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT, 0o600)
+
+
+def open_log() -> int:
+    try:
+        log = open_private(state_path("server.log"), os.O_WRONLY | os.O_APPEND)
+    except OSError:  # No reason to stop anyone working.
+        return os.open(os.devnull, os.O_WRONLY)
+    if os.fstat(log).st_size > MAX_LOG_BYTES:
+        os.ftruncate(log, 0)
+    return log
+
+
+def explain(error: BaseException) -> str:
+    """The line that the user sees. Anything but a Failure is a bug, and its traceback goes to the log."""
+    if isinstance(error, Failure):
+        return str(error)
+    import traceback
+
+    with suppress(OSError), open(open_log(), "a", errors="replace") as log:
+        traceback.print_exception(error, file=log)
+    return f"Internal error ({type(error).__name__}); the details are in {state_path('server.log')}."
+
+
+def what_commands_inherit() -> AttachOptions:
+    """What a worker takes from the presentation that asked for it, and not from the server that starts it."""
+    umask = os.umask(0o077)
+    os.umask(umask)
+    return {"env": dict(os.environ), "umask": umask}

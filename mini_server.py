@@ -1,9 +1,9 @@
-"""The server: it finds sessions, keeps one worker for each that is attached, and routes frames between the two.
+"""The server: it keeps one worker for each session that is attached, and routes frames between the two.
 
-It holds nothing that matters: kill it, and the next presentation starts another.
+It holds nothing that matters. Kill it, and its workers see their pipes close and exit; the next presentation starts
+another server, which starts new workers, which read their journals.
 
-Sections, each using only those above it:
-    Stored sessions, Workers, Routing, Election and start
+The lesson is Routing and Workers. The appendices are Stored sessions, The election, and Starting.
 """
 
 from __future__ import annotations
@@ -15,191 +15,45 @@ import re
 import signal
 import socket
 import stat
+import subprocess
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypedDict
 
 from mini_proto import (
+    MAX_NAME_LENGTH,
     PROTOCOL,
     SESSIONS,
     WORKER,
-    Connection,
+    AttachOptions,
+    EventFrame,
     Failure,
     Future,
     Loop,
     Peer,
+    SessionInfo,
+    Timer,
     at_socket,
+    ends_of,
+    explain,
     from_json,
     new_id,
     now_ms,
     open_log,
     open_private,
-    report_bug,
     state_path,
+    validate,
 )
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-
-    from mini_proto import AttachOptions, Json, SessionInfo, Timer
-
-# --- Stored sessions ---
-# sessions/FOLDER/ID.jsonl, with a folder for each directory. The server reads only a journal's first line.
-
-MAX_HEADER_BYTES = 1 << 16
-
-
-def folder_of(cwd: str) -> str:
-    """Short and legal for any directory. Two directories could share one, so the header has the last word."""
-    label = "".join(c for c in os.path.basename(cwd) if c.isascii() and c.isalnum())[:32]
-    return state_path("sessions", f"{label}-{zlib.crc32(os.fsencode(cwd)):08x}")
-
-
-def files_in(folder: str) -> list[os.DirEntry[str]]:
-    try:
-        return list(os.scandir(folder))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except OSError as error:
-        raise Failure(f"Cannot list {folder}: {error.strerror}.") from None
-
-
-def journals(cwd: str | None) -> list[os.DirEntry[str]]:
-    folders = [folder_of(cwd)] if cwd else [folder.path for folder in files_in(state_path("sessions"))]
-    return [file for folder in folders for file in files_in(folder) if file.name.endswith(".jsonl") and file.is_file()]
-
-
-def session_info(journal: os.DirEntry[str], cwd: str | None) -> SessionInfo:
-    """`cwd` is the asker's directory. It stands in for a damaged header's, if the folder agrees."""
-    used = journal.stat().st_mtime_ns // 1_000_000
-    info: SessionInfo = {
-        "id": journal.name.removesuffix(".jsonl"),
-        "path": journal.path,
-        "cwd": "",
-        "createdAt": used,
-        "updatedAt": used,
-        "title": "(its first line is unreadable)",
-    }
-    try:
-        with open(journal.path, "rb") as file:
-            header = from_json(file.readline(MAX_HEADER_BYTES).decode("utf-8-sig"))
-        info["createdAt"], info["title"], info["cwd"] = int(header["createdAt"]), header["title"], str(header["cwd"])
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        info["cwd"] = cwd if cwd and os.path.dirname(journal.path) == folder_of(cwd) else ""
-    return info
-
-
-def stored_sessions(cwd: str | None) -> Iterator[SessionInfo]:
-    """Most recently used first. Lazy, so that `--continue` opens one file however many there are."""
-    for journal in sorted(journals(cwd), key=lambda file: file.stat().st_mtime_ns, reverse=True):
-        if journal.stat().st_size and (info := session_info(journal, cwd))["cwd"] == (cwd or info["cwd"]):
-            yield info
-
-
-def new_session(session_id: str, cwd: str) -> SessionInfo:
-    path = os.path.join(folder_of(cwd), f"{session_id}.jsonl")
-    return {"id": session_id, "path": path, "cwd": cwd, "createdAt": now_ms(), "updatedAt": now_ms(), "title": ""}
-
-
-def real_directory(cwd: str) -> str:
-    if not os.path.isabs(cwd) or "\0" in cwd:
-        raise Failure(f"The directory must be an absolute path, not {cwd[:200]!r}.")
-    return os.path.realpath(cwd)
-
-
-# --- Workers ---
-
-GRACE_S = 1  # Between closing a worker's pipe and killing it.
-
-
-if TYPE_CHECKING:
-    Process = tuple[int, int, int]  # A worker's id, and the pipes from it and to it.
-
-
-def spawn_worker(options: AttachOptions) -> Process:
-    """With the interpreter, environment and umask of the presentation that asked for it."""
-    log = open_log()
-    (reader, its_stdout), (its_stdin, writer) = os.pipe(), os.pipe()
-    stdio, own_umask = (its_stdin, its_stdout, log), os.umask(0o077)
-    try:
-        os.umask(options.get("umask", own_umask))
-        actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
-        command, env = options["command"], options.get("env", os.environ)
-        return os.posix_spawnp(command[0], command, env, file_actions=actions), reader, writer
-    except (OSError, ValueError, TypeError, LookupError, OverflowError) as error:
-        os.close(reader)
-        os.close(writer)
-        raise Failure(f"Cannot start a worker: {error}.") from None
-    finally:
-        os.umask(own_umask)
-        for fd in stdio:
-            os.close(fd)
-
-
-def reap(pid: int, wait: bool = False) -> bool:
-    """Says whether the process is gone. One that had a head start is not a child, so it can only be probed."""
-    try:
-        return os.waitpid(pid, 0 if wait else os.WNOHANG) != (0, 0)
-    except ChildProcessError:
-        with suppress(OSError):
-            os.kill(pid, 0)
-            return False
-    return True
-
-
-def read_log() -> bytes:
-    with suppress(OSError), open(state_path("server.log"), "rb") as log:
-        return log.read()
-    return b""
-
-
-class WorkerProcess:
-    """One session's process, and the presentations attached to it."""
-
-    def __init__(self, loop: Loop, session: SessionInfo, process: Process) -> None:
-        self.session = session
-        self.presentations: dict[str, Presentation] = {}
-        self._loop = loop
-        self._pid, reader, writer = process
-        self._log_start = len(read_log())
-        self.peer = Peer(loop, Connection(loop, reader, writer), "worker")
-        self.peer.relay = self._relay
-
-    def _relay(self, event: Json, line: bytes) -> None:
-        """An addressed event crosses once, to its presentation; any other goes to all. The bytes pass unchanged."""
-        everyone = self.presentations
-        for name in [event["to"]] if "to" in event else everyone:
-            if name in everyone:
-                everyone[name].peer.connection.write(line + b"\n")
-
-    async def supervise(self, forget: Callable[[], object]) -> None:
-        """Wait until the pipe closes, for any reason, then see the process out."""
-        reason = await self.peer.closed
-        forget()
-        died = bool(self.presentations)  # Otherwise it was dismissed, and may finish a write.
-        for presentation in self.presentations.values():
-            presentation.peer.send(SESSIONS.event({"type": "worker_lost", "reason": reason + self._last_words()}))
-            self._loop.soon(presentation.peer.close)  # After their pending calls have been failed.
-        if died or not await self._exits_within(GRACE_S):
-            with suppress(OSError):
-                os.kill(self._pid, signal.SIGKILL)
-            await self._exits_within(GRACE_S)
-
-    async def _exits_within(self, seconds: int) -> bool:
-        for _ in range(50 * seconds):
-            if reap(self._pid):
-                return True
-            await self._loop.sleep(0.02)
-        return False
-
-    def _last_words(self) -> str:
-        lines = read_log()[self._log_start :].strip().splitlines()
-        return f" ({lines[-1][:300].decode(errors='replace')})" if lines else ""
-
-
 # --- Routing ---
+# A presentation has one connection, and reaches every service through it. The server provides `sessions` itself. Its
+# `attach` ties the connection to a worker, and from then on any other call goes to that worker, so a presentation never
+# learns who answers what. The server knows nothing of lanes or models: it routes by what the worker has announced.
 
-IDLE_EXIT_S = 10  # Outlasts a quick restart of the last presentation.
+IDLE_EXIT_S = (
+    10  # Outlasts a quick restart of the last presentation, and little else, so upgrades take effect.
+)
 
 
 class Catalog:
@@ -218,85 +72,98 @@ class Catalog:
 
 
 class Presentation(Catalog):
-    """One connection to the socket: its own `sessions` service, and its route to a worker."""
+    """One connection to the socket. It owns that connection's `sessions` service, and its route to a worker."""
 
-    def __init__(
-        self, peer: Peer, worker_for: Callable[[str | None, str, AttachOptions], WorkerProcess], loop: Loop
-    ) -> None:
-        self.peer = peer
+    def __init__(self, loop: Loop, ends: tuple[int, int], workers: Workers) -> None:
         self.id = ""
-        self.worker: WorkerProcess | None = None
-        self.invites_others = False
-        self._worker_for, self._loop = worker_for, loop
-        peer.provide(SESSIONS, self)
-        peer.forward = self._forward
+        self.options: AttachOptions = {}
+        self.peer = Peer(loop, ends, "presentation", forward=self._forward)
+        self._workers = workers
+        self._worker: Worker | None = None
+        self.peer.provide(SESSIONS, self)
 
     async def _forward(self, method: str, args: list[Any]) -> Any:
         """The routing rule's other half: what the server does not provide goes to the attached worker."""
-        offered = [name for name in self.worker.peer.announced if name != WORKER.name] if self.worker else []
-        if self.worker and method.partition(".")[0] in offered:
-            return await self.worker.peer.call(method, args, sender=self.id)
-        theirs = f"the worker has {offered}" if self.worker else "no worker is attached (call sessions.attach)"
-        raise Failure(f"No service provides {method}: the server has {list(self.peer.provided)}, and {theirs}.")
+        missing = f"No service provides {method}: the server has {[SESSIONS.name]}"
+        if not self._worker:
+            raise Failure(f"{missing}, and no worker is attached (call sessions.attach).")
+        offered = [name for name in self._worker.peer.announced if name != WORKER.name]
+        if method.partition(".")[0] not in offered:
+            raise Failure(f"{missing}, and the worker has {offered}.")
+        return await self._worker.peer.call(method, args, sender=self.id)
 
     async def attach(
         self, session_id: str | None, cwd: str, presentation_id: str, options: AttachOptions | None = None
     ) -> str:
         options = options or {}
-        if options.get("protocol", PROTOCOL) != PROTOCOL:
-            raise Failure(
-                f"The running server speaks protocol {PROTOCOL}, and this client {options['protocol']}. "
-                f"Close every other mini, wait {IDLE_EXIT_S} s, and try again."
-            )
-        if not 0 < len(presentation_id) <= 200:
-            raise Failure("A presentation id has 1 to 200 characters.")
-        worker = self._worker_for(session_id, real_directory(cwd), options)
+        check_attach(presentation_id, options)
+        session = self._choose(session_id, real_directory(cwd), options)
+        worker = self._workers.worker_for(session, options)
         if worker.presentations.get(presentation_id, self) is not self:
             raise Failure(f"The presentation id {presentation_id!r} is already attached.")
-        self.leave(dismiss=worker is not self.worker)
-        self.id, self.worker, self.invites_others = presentation_id, worker, not options.get("print")
-        worker.presentations[self.id] = self
+        self.leave(next_worker=worker)
+        self.id = presentation_id
+        self.options = options
+        self._worker = worker
+        worker.add(self)
+        if options.get("patient"):
+            self.peer.excuse_silence("always")
         try:
-            # Answered once the journal is open, or with why it is not.
-            await worker.peer.use(WORKER).describe(state_path(), worker.session["path"], worker.session["cwd"])
+            await worker.open_session()
         except BaseException:
-            if self.worker is worker:
+            if self._worker is worker:
                 self.leave()
             raise
-        return worker.session["id"]
+        return session["id"]
+
+    def _choose(self, session_id: str | None, cwd: str, options: AttachOptions) -> SessionInfo:
+        if session_id is not None:
+            return find_session(session_id, cwd, self._workers.sessions(), options.get("create", False))
+        if options.get("latest"):
+            latest = next(stored_sessions(cwd), None)
+            if latest:
+                return latest
+        if options.get("join"):
+            shared = self._workers.shared_in(cwd)
+            if shared:
+                return shared.session
+        return new_session(new_id(), cwd)
 
     async def suspend(self) -> None:
-        self.peer.excused = True
+        self.peer.excuse_silence("until its next frame")
 
-    def leave(self, dismiss: bool = True) -> None:
-        worker, self.worker = self.worker, None
+    def leave(self, next_worker: Worker | None = None) -> None:
+        """A worker ends with its last presentation. If a run was open, the next worker takes it up."""
+        worker = self._worker
         if not worker:
             return
-        del worker.presentations[self.id]
-        if worker.presentations or not dismiss:
-            self._loop.spawn(self._detach(worker))
-        else:
+        self._worker = None
+        worker.remove(self)
+        if not worker.presentations and worker is not next_worker:
             worker.peer.close()
 
-    async def _detach(self, worker: WorkerProcess) -> None:
-        with suppress(Failure):
-            await worker.peer.use(WORKER).detach(self.id)
+
+def check_attach(presentation_id: str, options: AttachOptions) -> None:
+    if options.get("protocol", PROTOCOL) != PROTOCOL:
+        raise Failure(
+            f"The running server speaks protocol {PROTOCOL}, and this client {options['protocol']}. "
+            f"Close every other mini, wait {IDLE_EXIT_S} s, and try again."
+        )
+    if not 0 < len(presentation_id) <= MAX_NAME_LENGTH:
+        raise Failure(f"A presentation id has 1 to {MAX_NAME_LENGTH} characters.")
 
 
 class Server:
-    """Owns the listening socket and the table of workers."""
+    """Owns the listening socket, and retires once nobody has been connected for a while."""
 
-    def __init__(self, loop: Loop, listener: socket.socket, worker_command: list[str], spare: Process | None) -> None:
+    def __init__(self, loop: Loop, listener: socket.socket, worker_command: list[str]) -> None:
         self.retired: Future[None] = Future()
-        self._loop, self._listener = loop, listener
-        self._worker_command, self._spare = worker_command, spare
-        self._workers: dict[str, WorkerProcess] = {}
+        self._loop = loop
+        self._listener = listener
+        self._workers = Workers(loop, worker_command)
         self._connections = 0
         self._retirement = self._schedule_retirement()
         self._listen()
-
-    def _schedule_retirement(self) -> Timer:
-        return self._loop.later(IDLE_EXIT_S, lambda: self.retired.resolve(None))
 
     def _listen(self) -> None:
         self._loop.watch(self._listener.fileno(), self._accept)
@@ -304,70 +171,254 @@ class Server:
     def _accept(self) -> None:
         try:
             with self._listener.accept()[0] as accepted:
-                connection = Connection.over(self._loop, accepted)
+                ends = ends_of(accepted)
         except OSError:  # Most likely out of descriptors: pause, rather than spin.
             self._loop.unwatch(self._listener.fileno())
             self._loop.later(0.1, self._listen)
-        else:
-            self._loop.spawn(self._host(Peer(self._loop, connection, "presentation")))
+            return
+        self._loop.spawn(self._host(Presentation(self._loop, ends, self._workers)))
 
-    async def _host(self, peer: Peer) -> None:
+    async def _host(self, presentation: Presentation) -> None:
         self._retirement.cancel()
         self._connections += 1
-        presentation = Presentation(peer, self._worker_for, self._loop)
-        await peer.closed
+        await presentation.peer.closed
         presentation.leave()
         self._connections -= 1
         if not self._connections:
             self._retirement = self._schedule_retirement()
 
-    def _worker_for(self, session_id: str | None, cwd: str, options: AttachOptions) -> WorkerProcess:
-        try:
-            session = self._choose(cwd, options) if session_id is None else self._find(session_id, cwd, options)
-            if session["id"] not in self._workers:
-                worker = self._workers[session["id"]] = WorkerProcess(self._loop, session, self._process_for(options))
-                worker.peer.provide(SESSIONS, Catalog())
-                self._loop.spawn(worker.supervise(forget=lambda: self._workers.pop(session["id"])))
-        except OSError as error:
-            raise Failure(f"Cannot open the session: {error}.") from None
-        return self._workers[session["id"]]
-
-    def _process_for(self, options: AttachOptions) -> Process:
-        if (spare := self._spare) and options.get("headStart") == spare[0]:
-            self._spare = None
-            return spare
-        return spawn_worker({"command": self._worker_command, **options})
-
-    def _choose(self, cwd: str, options: AttachOptions) -> SessionInfo:
-        if options.get("latest") and (latest := next(stored_sessions(cwd), None)):
-            return latest
-        if options.get("join"):
-            for worker in reversed(self._workers.values()):
-                if worker.session["cwd"] == cwd and any(p.invites_others for p in worker.presentations.values()):
-                    return worker.session
-        return new_session(new_id(), cwd)
-
-    def _find(self, prefix: str, cwd: str, options: AttachOptions) -> SessionInfo:
-        if prefix in self._workers:
-            return self._workers[prefix].session
-        if not re.fullmatch(r"[\w-]{1,64}", prefix):  # With `create` it would become a file name.
-            raise Failure(f"No session {prefix[:80]!r}: that is not a session id. `mini --list` shows them.")
-        stored = [session_info(journal, cwd) for journal in journals(None) if journal.name.startswith(prefix)]
-        live = [worker.session for name, worker in self._workers.items() if name.startswith(prefix)]
-        matches = {session["id"]: session for session in stored + live}
-        if not matches and options.get("create"):
-            return new_session(prefix, cwd)
-        if not matches:
-            raise Failure(f"No session {prefix!r}. `mini --list` shows this directory's sessions.")
-        if len(matches) > 1:
-            raise Failure(f"{len(matches)} sessions start with {prefix!r}; give more of the id.")
-        (session,) = matches.values()
-        if not session["cwd"]:
-            raise Failure(f"The first line of {session['path']} is unreadable. Open it from its own directory.")
-        return session
+    def _schedule_retirement(self) -> Timer:
+        return self._loop.later(IDLE_EXIT_S, lambda: self.retired.resolve(None))
 
 
-# --- Election and start ---
+# --- Workers ---
+# A worker is a subprocess whose stdin and stdout are its connection. Closing that is how the server dismisses it, and
+# how each learns that the other has died. The server never restarts a worker. It hangs up on the worker's presentations
+# instead: they attach again, as they must when the server itself dies, and attaching starts a worker.
+
+GRACE_S = 1  # Between closing a worker's pipe and killing it.
+
+
+class Worker:
+    """Owns one session's process, and knows the presentations that are attached to it."""
+
+    def __init__(self, loop: Loop, session: SessionInfo, command: list[str], options: AttachOptions) -> None:
+        self.session = session
+        self.presentations: dict[str, Presentation] = {}
+        self._loop = loop
+        self._log_start = len(read_log())
+        self._process, ends = start_process(command, options)
+        self.peer = Peer(loop, ends, "worker", relay=self._relay)
+        self.peer.provide(SESSIONS, Catalog())
+
+    async def open_session(self) -> None:
+        """Returns once the journal is open, or raises why it is not."""
+        await self.peer.use(WORKER).describe(state_path(), self.session["path"], self.session["cwd"])
+
+    def _relay(self, event: EventFrame) -> None:
+        """An addressed event crosses once, to its presentation. Any other goes to all."""
+        for presentation in self.presentations.values():
+            if event.get("to", presentation.id) == presentation.id:
+                presentation.peer.send(event)
+
+    def add(self, presentation: Presentation) -> None:
+        self.presentations[presentation.id] = presentation
+
+    def remove(self, presentation: Presentation) -> None:
+        del self.presentations[presentation.id]
+        self._loop.spawn(self._detach(presentation.id))
+
+    async def _detach(self, presentation_id: str) -> None:
+        """Otherwise the worker would go on making events for a presentation that has left."""
+        with suppress(Failure):
+            await self.peer.use(WORKER).detach(presentation_id)
+
+    async def see_out(self, reason: str) -> None:
+        """Once the pipe has closed. With nobody attached the worker was dismissed, and may first stop its command."""
+        if self.presentations:
+            self._report_loss(reason)
+        elif await self._exits_in_time():
+            return
+        self._process.kill()
+        await self._exits_in_time()
+
+    def _report_loss(self, reason: str) -> None:
+        last_words = read_log()[self._log_start :].strip().rpartition(b"\n")[2]
+        if last_words:
+            reason += f" ({last_words[:300].decode(errors='replace')})"
+        for presentation in self.presentations.values():
+            presentation.peer.send(SESSIONS.event({"type": "worker_lost", "reason": reason}))
+            self._loop.soon(presentation.peer.close)  # After their pending calls have been failed.
+
+    async def _exits_in_time(self) -> bool:
+        deadline = self._loop.time() + GRACE_S
+        while self._process.poll() is None and self._loop.time() < deadline:
+            await self._loop.sleep(0.02)
+        return self._process.returncode is not None
+
+
+class Workers:
+    """Owns the table of workers: at most one for each session."""
+
+    def __init__(self, loop: Loop, default_command: list[str]) -> None:
+        self._loop = loop
+        self._default_command = default_command
+        self._by_session: dict[str, Worker] = {}
+
+    def worker_for(self, session: SessionInfo, options: AttachOptions) -> Worker:
+        if session["id"] not in self._by_session:
+            worker = Worker(self._loop, session, options.get("command", self._default_command), options)
+            self._by_session[session["id"]] = worker
+            self._loop.spawn(self._supervise(worker))
+        return self._by_session[session["id"]]
+
+    async def _supervise(self, worker: Worker) -> None:
+        reason = await worker.peer.closed
+        del self._by_session[worker.session["id"]]
+        await worker.see_out(reason)
+
+    def sessions(self) -> list[SessionInfo]:
+        return [worker.session for worker in self._by_session.values()]
+
+    def shared_in(self, cwd: str) -> Worker | None:
+        """The newest that a terminal has open in a directory."""
+        for worker in reversed(self._by_session.values()):
+            has_terminal = any(not each.options.get("print") for each in worker.presentations.values())
+            if has_terminal and worker.session["cwd"] == cwd:
+                return worker
+        return None
+
+
+def start_process(command: list[str], options: AttachOptions) -> tuple[subprocess.Popen[bytes], tuple[int, int]]:
+    """Start a worker as its presentation would have. Returns it, and the pipes from it and to it."""
+    try:
+        with open(open_log(), "wb") as log:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=options.get("env"),
+                umask=options.get("umask", -1),
+                start_new_session=True,  # Out of reach of a Ctrl+C that is meant for `--serve`.
+            )
+        assert process.stdout and process.stdin
+        with process.stdout, process.stdin:
+            return process, (os.dup(process.stdout.fileno()), os.dup(process.stdin.fileno()))
+    except (OSError, ValueError, IndexError, OverflowError, subprocess.SubprocessError) as error:
+        raise Failure(f"Cannot start a worker: {error}.") from None
+
+
+def read_log() -> bytes:
+    with suppress(OSError), open(state_path("server.log"), "rb") as log:
+        return log.read()
+    return b""
+
+
+# The lesson ends here.
+
+# --- Stored sessions ---
+# A journal is sessions/FOLDER/ID.jsonl, with a folder for each directory. The server reads only its first line.
+
+MAX_HEADER_BYTES = 1 << 16
+
+
+class Header(TypedDict):
+    cwd: str
+    createdAt: int
+    title: str
+
+
+def real_directory(cwd: str) -> str:
+    if not os.path.isabs(cwd) or "\0" in cwd:
+        raise Failure(f"The directory must be an absolute path, not {cwd[:200]!r}.")
+    return os.path.realpath(cwd)
+
+
+def folder_of(cwd: str) -> str:
+    """Short and legal for any directory. Two directories could share one, so the header has the last word."""
+    label = "".join(character for character in os.path.basename(cwd) if character.isascii() and character.isalnum())
+    return state_path("sessions", f"{label[:32]}-{zlib.crc32(os.fsencode(cwd)):08x}")
+
+
+def new_session(session_id: str, cwd: str) -> SessionInfo:
+    path = os.path.join(folder_of(cwd), f"{session_id}.jsonl")
+    return {"id": session_id, "path": path, "cwd": cwd, "createdAt": now_ms(), "updatedAt": now_ms(), "title": ""}
+
+
+def files_in(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise Failure(f"Cannot list {folder}: {error.strerror}.") from None
+
+
+def journals(cwd: str | None) -> list[os.DirEntry[str]]:
+    """Those of one directory, or of all."""
+    if cwd:
+        files = files_in(folder_of(cwd))
+    else:
+        files = [file for folder in files_in(state_path("sessions")) for file in files_in(folder.path)]
+    return [file for file in files if file.name.endswith(".jsonl") and file.is_file()]
+
+
+def read_header(path: str) -> Header | None:
+    try:
+        with open(path, "rb") as file:
+            header: Header = from_json(file.readline(MAX_HEADER_BYTES).decode("utf-8-sig"))
+        validate(header, Header, path)
+    except (OSError, ValueError, RecursionError, Failure):
+        return None
+    return header
+
+
+def session_info(journal: os.DirEntry[str], askers_cwd: str | None) -> SessionInfo:
+    updated_at = journal.stat().st_mtime_ns // 1_000_000
+    header = read_header(journal.path)
+    if not header:
+        header = {"cwd": "", "createdAt": updated_at, "title": "(its first line is unreadable)"}
+        if askers_cwd and folder_of(askers_cwd) == os.path.dirname(journal.path):
+            header["cwd"] = askers_cwd
+    return {
+        "id": journal.name.removesuffix(".jsonl"),
+        "path": journal.path,
+        "cwd": header["cwd"],
+        "createdAt": header["createdAt"],
+        "updatedAt": updated_at,
+        "title": header["title"],
+    }
+
+
+def stored_sessions(cwd: str | None) -> Iterator[SessionInfo]:
+    """Most recently used first. Lazy, so that `--continue` opens one file however many there are."""
+    for journal in sorted(journals(cwd), key=lambda file: file.stat().st_mtime_ns, reverse=True):
+        if journal.stat().st_size:
+            session = session_info(journal, cwd)
+            if not cwd or session["cwd"] == cwd:
+                yield session
+
+
+def find_session(prefix: str, cwd: str, open_sessions: list[SessionInfo], create: bool) -> SessionInfo:
+    """The one session whose id starts so. An open one may have no journal yet."""
+    if not re.fullmatch(r"[\w-]{1,64}", prefix):  # With `create` it would become a file name.
+        raise Failure(f"No session {prefix[:80]!r}: that is not a session id. `mini --list` shows them.")
+    stored = [session_info(journal, cwd) for journal in journals(None) if journal.name.startswith(prefix)]
+    matches = {session["id"]: session for session in stored + open_sessions if session["id"].startswith(prefix)}
+    if not matches and create:
+        return new_session(prefix, cwd)
+    if not matches:
+        raise Failure(f"No session {prefix!r}. `mini --list` shows this directory's sessions.")
+    if len(matches) > 1 and prefix not in matches:
+        raise Failure(f"{len(matches)} sessions start with {prefix!r}; give more of the id.")
+    session = matches[min(matches)]
+    if not session["cwd"]:
+        raise Failure(f"The first line of {session['path']} is unreadable. Open it from its own directory.")
+    return session
+
+
+# --- The election ---
 
 
 def elect() -> tuple[int, socket.socket] | None:
@@ -385,7 +436,7 @@ def elect() -> tuple[int, socket.socket] | None:
         with suppress(FileNotFoundError):
             os.unlink(state_path("mini.sock"))
         listener = socket.socket(socket.AF_UNIX)
-        at_socket(listener.bind)
+        at_socket(state_path("mini.sock"), listener.bind)
         os.chmod(state_path("mini.sock"), 0o600)
         listener.listen(socket.SOMAXCONN)
     except OSError as error:
@@ -395,52 +446,59 @@ def elect() -> tuple[int, socket.socket] | None:
     return lock, listener
 
 
-def serve(listener: socket.socket, worker_command: list[str], spare: Process | None = None) -> None:
+def resign(lock: int) -> None:
+    with suppress(OSError):
+        if os.path.samestat(os.stat(state_path("mini.lock")), os.fstat(lock)):
+            os.unlink(state_path("mini.sock"))
+
+
+# --- Starting ---
+
+
+def serve(lock: int, listener: socket.socket, worker_command: list[str]) -> None:
     if "MINI_HOME" in os.environ:
         os.environ["MINI_HOME"] = state_path()  # It may be relative to the directory that is about to be left.
     os.chdir("/")
-    path = state_path("mini.sock")
-    ours = os.stat(path)
     loop = Loop()
     listener.listen(socket.SOMAXCONN)  # Again, so that a client asking who listens is told of this process.
-    server = Server(loop, listener, worker_command, spare)
-    gc.enable()
+    server = Server(loop, listener, worker_command)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         loop.on_signal(number, lambda: server.retired.resolve(None))
     loop.run(server.retired)
-    with suppress(OSError):
-        if os.path.samestat(os.stat(path), ours):  # The folder may have been replaced, and have a new server.
-            os.unlink(path)
+    resign(lock)
 
 
-def serve_in_foreground(worker_command: list[str]) -> int:
-    if not (won := elect()):
+def serve_in_foreground(worker_command: list[str]) -> None:
+    won = elect()
+    if not won:
         raise Failure(f"A server is already running at {state_path('mini.sock')}.")
-    serve(won[1], worker_command)
-    return 0
+    serve(*won, worker_command)
 
 
-def start_detached(worker_command: list[str], spare: Process | None) -> bool:
-    """Fork a server from this presentation and give it the spare worker. Returns False if one is running already.
+def start_detached(worker_command: list[str]) -> None:
+    """Fork a server from this presentation, unless one is running.
 
     A fork skips an interpreter's start. The socket listens before the fork, so the presentation can connect at once,
     and it is the presentation that reports a bad state folder.
     """
-    if not (won := elect()):
-        return False
+    won = elect()
+    if not won:
+        return
     lock, listener = won
-    if middle := os.fork():
+    middle = os.fork()
+    if middle:
         os.close(lock)
         listener.close()
-        reap(middle, wait=True)
-        return True
+        with suppress(ChildProcessError):  # If SIGCHLD is ignored, there is nothing to wait for.
+            os.waitpid(middle, 0)
+        return
     try:
         os.setsid()
         if not os.fork():  # A second fork makes the server nobody's child.
-            forget_parent(keep=(lock, listener.fileno(), *(spare[1:] if spare else ())))
-            serve(listener, worker_command, spare)
+            forget_parent(keep=(lock, listener.fileno()))
+            serve(lock, listener, worker_command)
     except BaseException as error:
-        report_bug(error)
+        explain(error)
     finally:
         os._exit(0)  # Never return into the presentation's stack.
 
@@ -454,7 +512,8 @@ def forget_parent(keep: tuple[int, ...]) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     for fd in (0, 1, 2):
         os.dup2(null, fd)
-    for fd in map(int, os.listdir("/dev/fd")):
-        if fd > 2 and fd not in keep:
-            with suppress(OSError):  # One of them was the listing's own.
-                os.close(fd)
+    first = 3
+    for fd in sorted(keep):
+        os.closerange(first, fd)
+        first = fd + 1
+    os.closerange(first, max(first, min(os.sysconf("SC_OPEN_MAX"), 1 << 16)))

@@ -27,6 +27,7 @@ from mini_proto import (
     Disconnected,
     Failure,
     Future,
+    Observer,
     Throttle,
     calls_of,
     checked,
@@ -1174,7 +1175,7 @@ KEYS_HELP = [
 ]
 
 
-class App:
+class App(Observer):
     """Joins the client, the screen and the terminal: keys become calls, and events become frames."""
 
     def __init__(self, loop: Loop, client: Client, terminal: Terminal) -> None:
@@ -1188,9 +1189,7 @@ class App:
         self._flow: Task | None = None  # The command that owns the dialog.
         self._run_started = 0
         self._greeted = False
-        client.preview = terminal.height
-        client.on_snapshot, client.on_event = self._on_snapshot, self._on_event
-        client.on_models, client.on_lost = self._on_models, self._on_lost
+        client.observers.append(self)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             loop.on_signal(number, functools.partial(self.quit.resolve, 128 + number))
         loop.on_signal(signal.SIGWINCH, lambda: self._repaint_after(terminal.resize))
@@ -1281,10 +1280,10 @@ class App:
         self.do(self._take_queued(lambda: self._client.lane.dequeue()))
 
     async def _take_queued(self, call: Callable[[], Awaitable[Outcome]]) -> None:
-        await self._client.attached
-        first_connection, before = self._client.attached, self._replica["queues"]
-        texts = (await self._client.insist(call))["queued"]
-        if not texts and self._client.attached is not first_connection:  # The first answer was lost with it.
+        await self._client.until_connected()
+        first_connection, before = self._client.connections, self._replica["queues"]
+        texts = (await self._client.command(call))["queued"]
+        if not texts and self._client.connections != first_connection:  # The first answer was lost with it.
             delivered = {entry["id"] for entry in self._replica["transcript"]}
             texts = [text_of(queued["message"]) for queued in before if queued["entryId"] not in delivered]
         self._give_back(texts)
@@ -1313,14 +1312,13 @@ class App:
         self.screen.transcript.unfolded ^= True
 
     async def next_thinking_level(self) -> None:
-        await self._client.attached
+        await self._client.until_connected()
         levels, level = [*THINKING_LEVELS, "off"], self._replica["configuration"]["thinkingLevel"]
-        await self._client.insist(lambda: self._client.lane.setThinkingLevel(levels[levels.index(level) + 1]))
+        await self._client.command(lambda: self._client.lane.setThinkingLevel(levels[levels.index(level) + 1]))
 
     @contextmanager
     def _away(self) -> Iterator[None]:
         """The loop stops meanwhile, so the server is told to excuse the silence. The run goes on."""
-        self._client.excuse_silence()
         with self._terminal.lent():
             yield
         self._frames.request(urgent=True)
@@ -1352,7 +1350,7 @@ class App:
         async def flow() -> None:
             try:
                 if name != "/quit":  # The one that works with no connection.
-                    await self._client.attached
+                    await self._client.until_connected()
                 await COMMANDS[name][1](self)
             finally:
                 self.screen.dialog = None
@@ -1374,7 +1372,7 @@ class App:
 
     async def choose_model(self, start: str = "") -> None:
         async def refresh() -> None:
-            await self._client.insist(lambda: self._client.models.refresh())
+            await self._client.command(lambda: self._client.models.refresh())
 
         dialog = Dialog(
             "model: type to filter, or PROVIDER/ID", lambda typed: model_choices(self._client.snapshot, typed)
@@ -1382,7 +1380,7 @@ class App:
         dialog.editor.set(start)
         self.do(refresh())
         model: ModelRef = await self._ask(dialog)
-        await self._client.insist(lambda: self._client.lane.setModel(model))
+        await self._client.command(lambda: self._client.lane.setModel(model))
 
     async def login(self) -> None:
         choices = [login_choice(account) for account in self._client.snapshot["models"]["accounts"]]
@@ -1400,7 +1398,7 @@ class App:
         if not choices:
             raise Failure("No login is stored. Keys from the environment or models.json are removed there.")
         account = await self._ask(Dialog("log out of", lambda typed: choices))
-        await self._client.insist(lambda: self._client.models.logout(account["id"]))
+        await self._client.command(lambda: self._client.models.logout(account["id"]))
         self._notice(remark(f"Logged out of {account['name']}."))
 
     async def compact(self) -> None:
@@ -1415,7 +1413,7 @@ class App:
         if not (choices := rewind_choices(self._replica["transcript"])):
             raise Failure("There is no prompt to go back to.")
         entry: Entry = await self._ask(Dialog("go back to before (files stay as they are)", lambda typed: choices))
-        await self._client.insist(lambda: self._client.lane.navigate(entry["parentId"]))
+        await self._client.command(lambda: self._client.lane.navigate(entry["parentId"]))
         self._give_back([text_of(entry["message"])] if "message" in entry else [])
 
     async def new_session(self) -> None:
@@ -1437,7 +1435,7 @@ class App:
 
     # From the worker
 
-    def _on_snapshot(self) -> None:
+    def on_snapshot(self) -> None:
         screen, transcript = self.screen, self._replica["transcript"]
         screen.connected = True
         screen.forget_layout()
@@ -1453,7 +1451,7 @@ class App:
                 self.command("/login")
         self._after_change()
 
-    def _on_event(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         match event["type"]:
             case "run_end" if self._run_started and event["endedAt"] - self._run_started > LONG_RUN_MS:
                 self._terminal.write("\a")
@@ -1472,7 +1470,7 @@ class App:
             self.unqueue()  # Left there, it would fire with the next prompt.
         self._frames.request(urgent=not operation)
 
-    def _on_models(self, event: ModelsEvent) -> None:
+    def on_models(self, event: ModelsEvent) -> None:
         async def reply(request: Json) -> None:
             answer = await self._ask(Dialog(request["message"], secret=request["type"] != "text"))
             self.screen.dialog = Dialog("checking")
@@ -1489,7 +1487,7 @@ class App:
             self._notice(remark(event["notice"]["message"]))
         self._frames.request()
 
-    def _on_lost(self) -> None:
+    def on_lost(self) -> None:
         self.screen.connected = False
         self._frames.request()
 
@@ -1571,7 +1569,7 @@ APP_KEYS: dict[str, Callable[[App], object]] = {  # When no dialog is open.
 # --- main ---
 
 
-def main(loop: Loop, client: Client) -> int:
+def main(loop: Loop, client: Client, prompt: str = "") -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGWINCH, signal.SIGTSTP):
         signal.signal(number, signal.SIG_IGN)  # Until the App takes them; this also keeps curses from doing so.
     terminal = Terminal()

@@ -1,101 +1,1821 @@
 """The worker: one process that owns one session. It provides the `lane` and `models` services over its pipes.
 
-The journal says what has happened, and the run loop looks at it to choose the next step. A fresh run and a run resumed
-after a crash are therefore the same code. To see that first, start at `Agent._drive`.
+The journal says what has happened, and the run loop looks at that to choose the next step. A fresh run and a run
+resumed after a crash are therefore the same code, and `Agent._drive` is the heart of it.
 
-Sections, each using only those above it:
-    Files, Journal, Lane, Providers, Model errors, HTTP, Replies, Chat Completions, Anthropic Messages,
-    OpenAI Responses, Requests, Login, File tools, The shell, Tool table, Asking, Compaction,
-    Agent, Services, main
+The lesson is The journal, The lane, The run loop, Compaction and Services. The appendices are in three parts:
+
+    tools     The toolbox, Text files, Reading, Changing, Near misses, Undoing, Commands, Instructions, Saving
+    models    Asking, Requests, Replies, the three APIs, Model errors, HTTP
+    accounts  Settings, Providers, Secrets, The models service, Login
 """
 
 from __future__ import annotations
 
 import fcntl
 import functools
-import gc
 import io
 import itertools
 import json
 import os
 import re
-import select
+import signal
 import socket
 import stat
 import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, ParamSpec, TypedDict, TypeVar, cast
 
 from mini_proto import (
     LANE,
     MAX_FRAME_BYTES,
+    MAX_NAME_LENGTH,
     MODELS,
     THINKING_LEVELS,
     WORKER,
+    AssistantMessage,
+    Block,
     Cancelled,
+    Check,
+    CompactionEntry,
     Connection,
+    EndEvent,
+    Ending,
+    EndStatus,
+    Entry,
+    EntryAdded,
+    Event,
     Failure,
     Future,
+    InputKind,
+    Journaled,
+    Json,
+    LaneEvent,
+    LaneState,
+    LevelUpdate,
     Lines,
     Loop,
+    Message,
+    MessageEntry,
+    ModelRef,
+    ModelsState,
+    ModelUpdate,
+    Operation,
+    OperationKind,
+    OperationResult,
+    Outcome,
     Peer,
+    Progress,
+    Queued,
+    ReplyBlock,
+    ResultBlock,
+    Snapshot,
+    StartEvent,
+    Starting,
+    Task,
+    TextBlock,
     Throttle,
+    ToolCall,
+    ToolResultMessage,
+    Usage,
+    UserMessage,
+    Watch,
     calls_of,
     context_tokens,
     decode_text,
-    encode_frame,
+    ends_of,
     estimate_tokens,
+    explain,
     from_json,
     is_stalled,
     new_id,
     now_ms,
-    open_log,
     open_private,
     printable,
     reduce,
-    report_bug,
     sniff,
     state_path,
     text_of,
     to_json,
     too_deep,
+    validator,
 )
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These are slow to load, so each is imported where it is first needed.
     import http.client
     import ssl
     import subprocess
-    from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
-    from typing import ParamSpec, TypeVar
+    import urllib.request
 
-    from mini_proto import (
-        Block,
-        Entry,
-        Event,
-        InputKind,
-        Json,
-        LaneState,
-        Message,
-        ModelRef,
-        ModelsState,
-        Operation,
-        Outcome,
-        Queued,
-        Snapshot,
-        Task,
-        Usage,
-        Watch,
+T = TypeVar("T")
+P = ParamSpec("P")
+
+# --- The journal ---
+# One file of JSON lines: a header, and then the lane's journaled events, with a few records that no presentation sees.
+# It is only ever appended to, so a crash can tear its last line and nothing else. A lock keeps a second worker out.
+
+FORMAT_VERSION = 1
+LOCK_WAIT_S = 3  # A dismissed worker has one second to go.
+
+
+class Header(TypedDict):
+    type: Literal["session"]
+    version: int
+    id: str
+    cwd: str
+    createdAt: int
+    title: str
+
+
+class ToolIntent(TypedDict):
+    """A call with side effects is about to start. An intent with no result means that it may have had them."""
+
+    type: Literal["tool_intent"]
+    toolCallId: str
+
+
+Private = Header | ToolIntent
+Record = Journaled | Private
+
+
+def must_sync(record: Record) -> bool:
+    """To wait for the disk is slow. What a model or a tool produced can ride on the next record that must wait."""
+    if record["type"] == "entry_added":
+        entry = record["entry"]
+        return entry["type"] == "compaction" or entry["message"]["role"] == "user"
+    return record["type"] != "usage"
+
+
+class Journal:
+    """Owns the session's file and the lock on it. There is no file until `create`."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.size = 0
+        self._file: io.FileIO | None = None
+        self._ends_mid_line = False
+
+    def load(self) -> Iterator[Record | None]:
+        """Each record in turn, and None for a line that cannot be read."""
+        if not os.path.exists(self.path):
+            return
+        try:
+            with open(self._open().fileno(), "rb", 1 << 16, closefd=False) as lines:
+                lines.seek(0)
+                for line in lines:
+                    self.size += len(line)
+                    self._ends_mid_line = not line.endswith(b"\n")
+                    if not line.isspace():
+                        yield self._parse(line)
+        except OSError as error:
+            raise Failure(f"Cannot open the journal {self.path}: {error.strerror}.") from None
+
+    def create(self, header: Header, records: Sequence[Record]) -> None:
+        folder = os.path.dirname(self.path)
+        for path in (os.path.dirname(folder), folder):
+            os.makedirs(path, 0o700, exist_ok=True)
+            sync_folder(os.path.dirname(path))
+        if os.fstat(self._open().fileno()).st_size:
+            raise Failure(f"Another worker has created {self.path}. Open the session again.")
+        try:
+            self.append([header, *records])
+        except OSError:
+            os.unlink(self.path)
+            self._file = None
+            self._ends_mid_line = False
+            raise
+        sync_folder(folder)
+
+    def append(self, records: Sequence[Record]) -> None:
+        """All of the records are written, or none."""
+        file = self._open()
+        data = "".join(f"{to_json(record)}\n" for record in records).encode()
+        if self._ends_mid_line:
+            data = b"\n" + data
+        try:
+            write_all(file, data)
+            if any(map(must_sync, records)):
+                sync(file.fileno())
+        except OSError:
+            self._ends_mid_line = True  # In case the truncation fails too.
+            file.truncate(self.size)
+            raise
+        self.size += len(data)
+        self._ends_mid_line = False
+
+    def _parse(self, line: bytes) -> Record | None:
+        """Damage that is still JSON is caught here too, before it can poison a request."""
+        try:
+            record = from_json(line.decode("utf-8-sig"))
+        except (ValueError, RecursionError):
+            return None
+        match record:
+            case {"type": "session", "version": int(version)} if version > FORMAT_VERSION:
+                formats = f"format {version}, and this one reads up to {FORMAT_VERSION}"
+                raise Failure(f"{self.path} is from a newer mini: it has {formats}. Upgrade mini to open it.")
+        if check_record(record):
+            return None
+        return cast("Record", record)
+
+    def _open(self) -> io.FileIO:
+        deadline = time.monotonic() + LOCK_WAIT_S
+        while not self._file:
+            file = io.FileIO(self.path, "a+", opener=open_private)
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._file = file
+            except BlockingIOError:
+                file.close()
+                if time.monotonic() > deadline:
+                    raise Failure(f"Another process has locked the journal {self.path}.") from None
+                time.sleep(0.005)
+        return self._file
+
+
+# --- The lane ---
+# The state that presentations copy, and what the worker alone knows. It has two verbs. `commit` writes records to the
+# journal and only then applies and publishes them, so nobody is told of something that a crash could take back.
+# `report` is for progress, and skips the journal. To open a session is to apply the journal's records again.
+
+NO_MODEL: ModelRef = {"provider": "", "modelId": ""}
+
+
+class Lane:
+    """Owns the session's state, all of which follows from the records and the progress that it has been given."""
+
+    def __init__(self, journal: Journal, cwd: str, publish: Callable[[Event], None]) -> None:
+        self.journal = journal
+        self.cwd = cwd
+        self.session_id = os.path.basename(journal.path).removesuffix(".jsonl")
+        self.state: LaneState = {
+            "lane": "main",
+            "transcript": [],
+            "tipId": None,
+            "configuration": {"model": NO_MODEL, "thinkingLevel": "off", "activeToolNames": list(TOOLS)},
+            "stats": {"messageCount": 0, "usage": usage_of()},
+            "operation": None,
+            "queues": [],
+            "faulted": False,
+        }
+        self.context = Context()  # The transcript, as the model is to see it.
+        self.entries: dict[str, Entry] = {}  # Of every branch, with the parts that the wire leaves out.
+        self.input_ids: set[str] = set()
+        self.call_ids: set[str] = set()
+        self.begun: set[str] = set()  # The calls whose intent is on record.
+        self._publish = publish
+        self._owed: list[Record] = []  # Applied while the journal could not be written.
+
+    def commit(self, *records: Record) -> None:
+        """If the journal cannot be written, nothing happens, unless the records are ones that stop something."""
+        try:
+            self._write([*self._owed, *records])
+            self._owed = []
+        except OSError as error:
+            message = f"Cannot write the journal {self.journal.path}: {error.strerror}. Fix that, then send again."
+            self.report({"type": "fault", "message": message})
+            if not all(map(self._stops_something, records)):
+                raise Failure(message) from None
+            self._owed += records
+        for record in records:
+            self._apply(record)
+
+    def report(self, event: Progress) -> None:
+        if self.state["operation"]:
+            event["runId"] = self.operation["id"]
+        self._emit(event)
+
+    def notify(self, message: str) -> None:
+        self.report({"type": "notice", "message": message})
+
+    def replay(self) -> None:
+        for record in self.journal.load():
+            if record and self._fit(record):
+                self._apply(record)
+            else:
+                self.begun.update(call["id"] for call in self.unanswered_calls())  # The lost line may be an intent.
+
+    def _apply(self, record: Record) -> None:
+        match record["type"]:
+            case "session":
+                pass
+            case "tool_intent":
+                self.begun.add(record["toolCallId"])
+            case "entry_added":
+                entry = record["entry"]
+                self.entries[entry["id"]] = entry
+                self.context.add(entry)
+                if entry["type"] == "message":
+                    self.call_ids.update(call["id"] for call in calls_of(entry["message"]))
+                self._emit({**record, "entry": for_the_wire(entry)})
+            case "queue_update":
+                self.input_ids.update(queued["entryId"] for queued in record["queues"])
+                self._emit(record)
+            case _:
+                self._emit(record)
+
+    def _emit(self, event: Event) -> None:
+        queues_before = self.state["queues"]
+        if reduce(self.state, event) == "rebase":
+            self._rebase(self.state["tipId"])
+        self._publish(event)
+        if event["type"] != "queue_update" and len(self.state["queues"]) != len(queues_before):
+            self._publish({"type": "queue_update", "queues": self.state["queues"]})  # The original client needs it.
+
+    def _rebase(self, tip: str | None) -> None:
+        """What a replica does by watching again: replace the state with that of another branch."""
+        branch = self.branch(tip)
+        starts = [index for index, entry in enumerate(branch) if entry["type"] == "compaction"]
+        transcript = branch[max(starts, default=0) :]
+        self.state = {**self.state, "tipId": tip, "transcript": list(map(for_the_wire, transcript))}
+        self.context = Context()
+        for entry in transcript:
+            self.context.add(entry)
+
+    def _write(self, records: list[Record]) -> None:
+        """A session that is opened and never used leaves nothing behind: its first input makes the journal."""
+        if not records:
+            return
+        if self.journal.size:
+            self.journal.append(records)
+            return
+        title = title_of(records)
+        if title is None:
+            return
+        header: Header = {
+            "type": "session",
+            "version": FORMAT_VERSION,
+            "id": self.session_id,
+            "cwd": self.cwd,
+            "createdAt": now_ms(),
+            "title": title,
+        }
+        chosen = self.state["configuration"]
+        self.journal.create(header, [model_update(chosen["model"]), level_update(chosen["thinkingLevel"]), *records])
+
+    def _stops_something(self, record: Record) -> bool:
+        match record["type"]:
+            case "operation_abort" | "run_end" | "compaction_end" | "shell_end":
+                return True
+            case "queue_update":
+                return len(record["queues"]) < len(self.state["queues"])
+            case "entry_added":
+                return self.state["operation"] is not None and self.operation["status"] == "aborting"
+        return False
+
+    def _fit(self, record: Record) -> bool:
+        """Join a record to those before it, in case a line between them was lost. False if that cannot be done."""
+        if record["type"] == "navigation_end":
+            return record["tipId"] is None or record["tipId"] in self.entries
+        if record["type"] != "entry_added":
+            return True
+        entry = record["entry"]
+        if entry["id"] in self.entries:
+            return False
+        if entry["parentId"] is not None and entry["parentId"] not in self.entries:
+            entry["parentId"] = self.state["tipId"]
+        elif entry["parentId"] != self.state["tipId"]:
+            self._rebase(entry["parentId"])
+        return True
+
+    # Questions about the state
+
+    @property
+    def operation(self) -> Operation:
+        """For code that runs only while one is open."""
+        assert self.state["operation"]
+        return self.state["operation"]
+
+    def branch(self, tip: str | None) -> list[Entry]:
+        """Every entry from the first to `tip`, those before a compaction included."""
+        entries = []
+        while tip is not None:
+            entries.append(self.entries[tip])
+            tip = entries[-1]["parentId"]
+        return entries[::-1]
+
+    def this_operation(self) -> Iterator[Entry]:
+        """The entries that the open operation has added to the transcript, newest first."""
+        operation = self.state["operation"]
+        for entry in reversed(self.state["transcript"]):
+            if not operation or entry["id"] == operation["fromTipId"]:
+                return
+            yield entry
+
+    def last_reply(self) -> AssistantMessage | None:
+        """The model's message, if that is the newest thing in this operation."""
+        entry = next(self.this_operation(), None)
+        if entry and entry["type"] == "message" and entry["message"]["role"] == "assistant":
+            return entry["message"]
+        return None
+
+    def model_is_next(self) -> bool:
+        return any(self.this_operation()) and not self.last_reply()
+
+    def unanswered_calls(self) -> list[ToolCall]:
+        answered = set()
+        for entry in self.this_operation():
+            if entry["type"] == "compaction":
+                break
+            message = entry["message"]
+            if message["role"] != "toolResult":
+                return [call for call in calls_of(message) if call["id"] not in answered]
+            answered.add(message["toolCallId"])
+        return []
+
+    def next_queued(self, kind: InputKind) -> Queued | None:
+        return next((queued for queued in self.state["queues"] if queued["kind"] == kind), None)
+
+    # Records that depend on the state
+
+    def next_message(self, message: Message, entry_id: str | None = None) -> EntryAdded:
+        entry: MessageEntry = {
+            "type": "message",
+            "id": entry_id or new_id(),
+            "parentId": self.state["tipId"],
+            "timestamp": now_ms(),
+            "message": well_formed(message),
+        }
+        if self.state["operation"]:
+            return {"type": "entry_added", "entry": entry, "runId": self.operation["id"]}
+        return {"type": "entry_added", "entry": entry}
+
+    def ending(self, kind: OperationKind, status: EndStatus, problem: str = "") -> EndEvent:
+        ending: Ending = {
+            "runId": self.operation["id"],
+            "status": status,
+            "tipId": self.state["tipId"],
+            "endedAt": now_ms(),
+        }
+        if problem:
+            ending["error"] = {"message": problem}
+        return cast("EndEvent", {"type": f"{kind}_end", **ending})
+
+
+# --- The run loop ---
+# `_drive` keeps nothing in its head. Each time round it looks at the lane, takes the one step that is due, and records
+# the outcome. A new worker calls it on the replayed lane, and so carries on where the last one stopped.
+#
+# A model request can simply be made again. A command cannot, and no journal can tell whether it ran. So its *intent*
+# is synced before it starts. A call that has an intent and no result is never run: the model is told to check.
+
+MAX_INPUT_BYTES = 16 << 20  # As JSON, with all that is queued: a snapshot has to fit in a frame.
+INTERRUPTED = "The call was interrupted and was not run again. It may have taken effect: check before repeating it."
+
+
+class Agent:
+    """Owns the one task that carries out the lane's open operation."""
+
+    def __init__(self, loop: Loop, lane: Lane, tools: Toolbox, asker: Asker, compactor: Compactor) -> None:
+        self.ended: Future[OperationResult] = Future()  # Of the latest operation.
+        self._loop = loop
+        self._lane = lane
+        self._tools = tools
+        self._asker = asker
+        self._compactor = compactor
+        self._task: Task | None = None
+        self._system = ""
+        self._history = History()
+        self._recent_calls: deque[int] = deque(maxlen=6)
+
+    async def _drive(self) -> None:
+        lane = self._lane
+        while lane.operation["status"] == "open":
+            reply = lane.last_reply()
+            calls = lane.unanswered_calls()
+            steering = lane.next_queued("steer")
+            follow_up = lane.next_queued("followUp")
+            if reply and reply["stopReason"] == "error":  # A failure is a message, so that a crash keeps it too.
+                raise Failure(reply.get("errorMessage", "The request failed."))
+            if calls:
+                await self._answer_call(calls[0])
+            elif steering:
+                self._record(steering["message"], steering["entryId"])
+            elif lane.model_is_next():
+                await self._ask_model()
+            elif follow_up:
+                self._record(follow_up["message"], follow_up["entryId"])
+            else:
+                return
+
+    async def _answer_call(self, call: ToolCall) -> None:
+        self._record(self._note_repeats(call, await self._run_call(call)))
+
+    async def _run_call(self, call: ToolCall) -> ToolResultMessage:
+        try:
+            arguments = arguments_of(call)
+        except Failure as error:
+            return result_message(call, f"{error} Nothing was run.", failed=True)
+        if not TOOLS[call["name"]].repeatable:
+            if call["id"] in self._lane.begun:
+                return result_message(call, INTERRUPTED, failed=True)
+            self._lane.commit({"type": "tool_intent", "toolCallId": call["id"]})
+        return await self._tools.run(call, arguments)
+
+    async def _ask_model(self) -> None:
+        if not await self._compactor.if_full():
+            self._record(await self._reply())
+
+    async def _reply(self) -> Message:
+        """The model's next message. An overflow and a refusal each have a remedy; a failure is a message too."""
+        self._system = self._system or system_prompt(self._lane.cwd)
+        history, compacted, plain_before = self._history, False, self._history.plain
+
+        def request(target: Target) -> bytes:
+            return history.request(target, self._system, TOOL_SCHEMAS, self._lane.context.messages())
+
+        while True:
+            try:
+                return await self._asker.ask(request, shown=True)
+            except ModelError as error:
+                kind, complaint = error.kind, str(error)
+            if kind == "overflow" and not compacted and await self._compactor.within_run("overflow"):
+                compacted = True
+            elif kind not in ("refused", "overflow") or not history.simplify(self._lane.context.messages(), complaint):
+                history.plain = plain_before  # Images and old thinking were not the cause, so they stay.
+                return assistant_message(self._asker.target().maker, [], "error", complaint)
+
+    def _note_repeats(self, call: Block, result: Message) -> Message:
+        self._recent_calls.append(seen := hash((call["name"], to_json(call["arguments"]), to_json(result["content"]))))
+        if (times := self._recent_calls.count(seen)) >= 3:
+            note = "\n[You keep repeating this call and getting the same result. Try another way, or ask the user.]"
+            result["content"][0]["text"] += note
+            result["details"] = result.get("details", {}) | {"repeated": times}
+        return result
+
+    def _record(self, message: Message, entry_id: str | None = None) -> None:
+        self._lane.commit(self._lane.next_message(message, entry_id))
+
+    # Starting and ending operations
+
+    def submit(self, kind: InputKind, text: str, entry_id: str) -> None:
+        """Make input durable: as the start of a run, or in the queue of the open one."""
+        state = self._lane.state
+        check_input(text, state["queues"])
+        message = user_message(well_formed(text))
+        if state["operation"]:
+            queued: Queued = {"entryId": entry_id, "kind": kind, "type": "message", "message": message}
+            self._lane.commit({"type": "queue_update", "queues": [*state["queues"], queued]})
+        else:
+            self.begin({"type": "run_start", **starting()}, self._lane.next_message(message, entry_id))
+
+    def begin(self, start: StartEvent, *then: Record) -> None:
+        self._lane.commit(start, *then)
+        self._launch()
+
+    def carry_on(self) -> None:
+        """With no task running: take up an operation that a crash left open, or input that waited for one to end."""
+        state = self._lane.state
+        if state["operation"]:
+            self._lane.report({"type": "run_resume"})
+            self._launch()
+        elif state["queues"] and not is_stalled(state):
+            with suppress(Failure):  # The lane has faulted, and has said so.
+                self.begin({"type": "run_start", **starting()})
+
+    def abort(self, stays_queued: list[Queued]) -> None:
+        """The abort is recorded first, so if the worker dies now the next one finishes it."""
+        operation = self._lane.operation
+        if operation["status"] == "open" and self._task:
+            self._lane.commit({"type": "operation_abort", "operationId": operation["id"], "queues": stays_queued})
+            self._task.cancel()
+
+    async def leave(self) -> None:
+        """Before the process exits: let a file change finish, and pay the journal what it is owed."""
+        self._tools.files.changing.acquire(timeout=1)
+        self._lane.commit()
+
+    def _launch(self) -> None:
+        self.ended = Future()
+        self._compactor.has_failed = False
+        self._recent_calls.clear()
+        self._task = self._loop.task(self._operate(self._lane.operation, self.ended))
+        self._loop.soon(self._task.step)
+
+    async def _operate(self, operation: Operation, ended: Future[OperationResult]) -> None:
+        status: EndStatus = "completed"
+        problem = ""
+        try:
+            with suppress(Cancelled):
+                await self._carry_out(operation)
+            if operation["status"] == "aborting":
+                status = "aborted"
+                self._wind_down(operation)
+        except Exception as error:
+            status = "failed"
+            problem = explain(error)
+        self._lane.commit(self._lane.ending(operation["kind"], status, problem))
+        ended.resolve(self._lane.state["lastResult"])
+        self.carry_on()
+
+    async def _carry_out(self, operation: Operation) -> None:
+        if operation["kind"] == "run":
+            await self._drive()
+        elif operation["status"] == "open" and not any(self._lane.this_operation()):
+            await self._compactor.compact("manual")
+
+    def _wind_down(self, operation: Operation) -> None:
+        """After an abort: keep the partial text, and give every call a result."""
+        if operation.get("compacting"):
+            self._lane.commit(self._lane.ending("compaction", "aborted"))
+        partial = operation.get("streamingMessage")
+        if partial:
+            self._lane.report({"type": "message_end"})
+            content: list[ReplyBlock] = [block for block in partial["content"] if block["type"] != "toolCall"]
+            if content:
+                self._record({**partial, "content": content, "stopReason": "aborted"})
+        for call in self._lane.unanswered_calls():
+            text = INTERRUPTED if call["id"] in self._lane.begun else "Not run: the user aborted."
+            self._record(result_message(call, text, failed=True))
+
+
+def starting() -> Starting:
+    return {"runId": new_id(), "startedAt": now_ms()}
+
+
+def check_input(text: str, queues: list[Queued]) -> None:
+    if not text.strip():
+        raise Failure("The text is empty.")
+    if len(text) > MAX_INPUT_BYTES or len(to_json([text, queues])) > MAX_INPUT_BYTES:
+        raise Failure("The text, with what is queued, is over 16 MiB. Save it to a file, and name the file.")
+
+
+# --- Compaction ---
+
+KEEP_TOKENS = 20_000
+SMALLEST_SUMMARY_REQUEST = 1000  # Characters. A model that refuses this cannot be helped.
+SUMMARY_SYSTEM = "You summarise a coding session, so that another agent can carry on from your summary alone."
+SUMMARY_PROMPT = """<session>
+{session}
+</session>
+
+Summarise the session above in at most {words} words; do not continue it. Give the user's goals and constraints, what \
+is done, decisions and their reasons, the files read and changed, and what remains. Keep exact paths and errors."""
+
+
+def split_for_summary(messages: list[Message], window: int) -> tuple[list[Message], list[Message]]:
+    """Split between exchanges: what is to be summarised, and the newest part, which stays as it is."""
+    groups, room = exchanges(messages), min(KEEP_TOKENS, window // 4)
+    tail: list[Message] = []
+    while groups and (size := estimate_tokens(groups[-1])) <= room:
+        tail, room = groups.pop() + tail, room - size
+    if groups and not tail:  # The newest exchange is too large by itself, yet it is what the model must answer.
+        first, *results = groups[-1]
+        if first["role"] == "user" or (results and estimate_tokens([first]) <= room):
+            share = 4 * max(room, window // 4) // max(1, len(results))
+            tail = [first]
+            for result in results:
+                tail.append({**result, "content": [{"type": "text", "text": elide(text_of(result), share)}]})
+            groups.pop()
+    return [message for group in groups for message in group], tail
+
+
+def as_prose(message: Message) -> str:
+    """For a summary request, which has no tools and so can hold no calls."""
+    if message["role"] == "toolResult":
+        return f"[result] {elide(text_of(message), 2000)}"
+    calls = (f"\n[call] {call['name']} {elide(to_json(call['arguments']), 1000)}" for call in calls_of(message))
+    return f"[{message['role']}] {text_of(message)}{''.join(calls)}"
+
+
+def without_thinking(message: Message) -> Message:
+    """Signed thinking is bound to all that came before it, so it cannot outlive a compaction."""
+    return {
+        **message,
+        "content": [without_opaque(block) for block in message["content"] if block["type"] != "thinking"],
+    }
+
+
+class Compactor:
+    """Replaces the older part of the lane's context with a summary."""
+
+    def __init__(self, lane: Lane, asker: Asker) -> None:
+        self.has_failed = False  # In this run, which then does not try again before every request.
+        self._lane, self._asker = lane, asker
+
+    async def if_full(self) -> bool:
+        target, transcript = self._asker.target(), self._lane.state["transcript"]
+        if self.has_failed or transcript[-1]["type"] == "compaction":
+            return False
+        return context_tokens(transcript) > target.window - target.reserve and await self.within_run("threshold")
+
+    async def within_run(self, reason: str) -> bool:
+        """Says whether it worked. A failure is reported, and the run goes on as it was."""
+        if not self.can_help(reason):
+            return False
+        self._lane.commit(
+            {"type": "compaction_start", "reason": reason, "runId": self._lane.operation["id"], "startedAt": now_ms()}
+        )
+        try:
+            await self.compact(reason)
+        except ModelError as error:
+            self.has_failed = True
+            self._lane.commit(self._lane.ending("compaction", "failed", str(error)))
+            return False
+        self._lane.commit(self._lane.ending("compaction", "completed"))
+        return True
+
+    def can_help(self, reason: str) -> bool:
+        """Whether there is more to summarise than an earlier summary, or results to clip."""
+        old, tail = self._split(reason, sys.maxsize)
+        has_summary = any(entry["type"] == "compaction" for entry in self._lane.state["transcript"][:1])
+        clipped = estimate_tokens(self._lane.context.messages()) - estimate_tokens(old + tail)
+        return len(old) > (1 if has_summary else 0) or clipped > 100
+
+    async def compact(self, reason: str) -> None:
+        window = self._asker.target().window
+        room = 3 * window  # In characters, so a quarter of the window is left for the summary.
+        while True:
+            old, tail = self._split(reason, room)
+            session = elide("\n\n".join(map(as_prose, old)), room)
+            try:
+                summary = await self._summarise(session, words=max(150, min(1500, room // 60)))
+                break
+            except ModelError as error:
+                room = min(room, len(session)) // 2
+                if error.kind != "overflow" or room < SMALLEST_SUMMARY_REQUEST:
+                    raise
+        entry: Entry = {"type": "compaction", "summary": summary, "retainedTail": list(map(without_thinking, tail))}
+        entry["tokensBefore"] = context_tokens(self._lane.state["transcript"])
+        entry |= {"id": new_id(), "parentId": self._lane.state["tipId"], "timestamp": now_ms()}
+        self._lane.commit({"type": "entry_added", "entry": well_formed(entry)})
+
+    def _split(self, reason: str, room: int) -> tuple[list[Message], list[Message]]:
+        messages, window = self._lane.context.messages(), self._asker.target().window
+        if reason == "overflow":  # Whatever was declared, the real window is smaller than any request it refused.
+            window = min(window, estimate_tokens(messages), room)
+        return split_for_summary(messages, window)
+
+    async def _summarise(self, session: str, words: int) -> str:
+        def request(target: Target) -> bytes:
+            prompt = user_message(SUMMARY_PROMPT.format(session=session, words=words))
+            return History().request(target, SUMMARY_SYSTEM, [], [prompt])
+
+        reply = await self._asker.ask(request, shown=False)
+        if reply["stopReason"] != "stop":
+            raise ModelError(f"The summary failed, so nothing changed. {reply.get('errorMessage', 'It was cut off.')}")
+        return text_of(reply)
+
+
+# --- Services ---
+# A presentation needs a snapshot and then every later event, with no gap and no overlap. One call cannot give it that,
+# since events could overtake the answer that they belong to. So there are two. `watch` takes the snapshot and starts
+# holding events, in one step of the loop, and `start` lets them flow once the presentation is ready.
+
+MAX_HELD_EVENTS = 100_000
+
+
+class Subscription:
+    def __init__(self, presentation_id: str) -> None:
+        self.presentation_id = presentation_id
+        self.held: list[Event] | None = []  # The events since the snapshot, until `start`.
+
+
+class Subscriptions:
+    """Owns them all. Each gets its own copy of an event, addressed to its presentation."""
+
+    def __init__(self, peer: Peer) -> None:
+        self._peer = peer
+        self._by_id: dict[str, Subscription] = {}
+
+    def open(self, presentation_id: str) -> str:
+        subscription_id = new_id()
+        self._by_id[subscription_id] = Subscription(presentation_id)
+        return subscription_id
+
+    def start(self, subscription_id: str) -> None:
+        if subscription_id not in self._by_id:
+            raise Failure("There is no such subscription, or it was not started in time. Watch again.")
+        subscription = self._by_id[subscription_id]
+        held = subscription.held or []
+        subscription.held = None
+        for event in held:
+            self._deliver(subscription_id, event)
+
+    def publish(self, event: Event) -> None:
+        event["lane"] = "main"
+        for subscription_id in list(self._by_id):
+            self._deliver(subscription_id, event)
+
+    def _deliver(self, subscription_id: str, event: Event) -> None:
+        subscription = self._by_id[subscription_id]
+        if subscription.held is None:
+            payload: LaneEvent = {"subscriptionId": subscription_id, "event": event}
+            self._peer.send(LANE.event(payload, to=subscription.presentation_id))
+        elif len(subscription.held) < MAX_HELD_EVENTS:
+            subscription.held.append(event)
+        else:
+            self.close(subscription_id)
+
+    def close(self, subscription_id: str) -> None:
+        self._by_id.pop(subscription_id, None)
+
+    def close_all_of(self, presentation_id: str) -> None:
+        for subscription_id, subscription in list(self._by_id.items()):
+            if subscription.presentation_id == presentation_id:
+                self.close(subscription_id)
+
+
+def command(method: Callable[P, Awaitable[Outcome | None]]) -> Callable[P, Coroutine[Any, Any, Outcome]]:
+    """Turns a method that raises Failure to refuse into one that answers {"ok": …}."""
+
+    async def answer(*args: P.args, **kwargs: P.kwargs) -> Outcome:
+        try:
+            return await method(*args, **kwargs) or {"ok": True}
+        except Failure as error:
+            return {"ok": False, "error": str(error)}
+
+    return answer
+
+
+class Session:
+    """Everything that a worker has, put together."""
+
+    def __init__(self, loop: Loop, peer: Peer, journal: Journal, cwd: str, env: dict[str, str]) -> None:
+        self.subscriptions = Subscriptions(peer)
+        self.lane = Lane(journal, cwd, self.subscriptions.publish)
+        self.accounts = Accounts()
+        self.asker = Asker(loop, self.lane, self.accounts)
+        self.compactor = Compactor(self.lane, self.asker)
+        tools = Toolbox(loop, self.lane, env, self.accounts.withhold_keys)
+        self.agent = Agent(loop, self.lane, tools, self.asker, self.compactor)
+        self.models = ModelsService(loop, peer, self.accounts, self.lane)
+
+
+class LaneService:
+    """`lane`: it checks each command against the state, and hands it on. It owns nothing."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._lane = session.lane
+        self._agent = session.agent
+        self._subscriptions = session.subscriptions
+
+    async def watch(self, presentation_id: str, newest: int | None = None, *, caller: str | None = None) -> Watch:
+        """The snapshot is encoded as this returns, so it and the held events meet exactly."""
+        lane = self._lane
+        snapshot: Snapshot = {
+            "sessionId": lane.session_id,
+            "cwd": lane.cwd,
+            "sessionPath": lane.journal.path,
+            "lane": lane.state,
+            "models": self._session.models.state(),
+        }
+        transcript = lane.state["transcript"]
+        if newest and 0 < newest < len(transcript):
+            snapshot["lane"] = {**lane.state, "transcript": transcript[-newest:]}
+            snapshot["partial"] = True
+        return {"subscriptionId": self._subscriptions.open(caller or presentation_id), "snapshot": snapshot}
+
+    async def start(self, subscription_id: str) -> None:
+        self._subscriptions.start(subscription_id)
+        self._session.asker.get_ready()
+
+    async def unwatch(self, subscription_id: str) -> None:
+        self._subscriptions.close(subscription_id)
+
+    @command
+    async def prompt(self, text: str, entry_id: str | None = None) -> None:
+        if self._is_new(entry_id):
+            self._require_idle()
+            self._submit("followUp", text, entry_id)
+        if self._lane.state["operation"]:
+            await self._agent.ended
+        require_completion(self._lane.state["lastResult"])
+
+    @command
+    async def steer(self, text: str, entry_id: str | None = None) -> None:
+        if self._is_new(entry_id):
+            self._submit("steer", text, entry_id)
+
+    @command
+    async def followUp(self, text: str, entry_id: str | None = None) -> None:
+        if self._is_new(entry_id):
+            self._submit("followUp", text, entry_id)
+
+    def _submit(self, kind: InputKind, text: str, entry_id: str | None) -> None:
+        self._session.models.adopt_default()  # Settings may have been written since the session opened.
+        self._agent.submit(kind, text, entry_id or new_id())
+
+    def _is_new(self, entry_id: str | None) -> bool:
+        """A sender whose connection broke cannot know whether its input arrived, so it sends the same id again."""
+        if entry_id is not None and not 0 < len(entry_id) <= MAX_NAME_LENGTH:
+            raise Failure(f"An entry id has 1 to {MAX_NAME_LENGTH} characters.")
+        return entry_id not in self._lane.input_ids and entry_id not in self._lane.entries
+
+    def _require_idle(self) -> None:
+        operation = self._lane.state["operation"]
+        if operation:
+            raise Failure(f"The session is busy with a {operation['kind']}. Wait for it, or abort it.")
+
+    @command
+    async def abort(self, keep_queued: bool = False) -> Outcome:
+        queues = self._lane.state["queues"]
+        ended = self._agent.ended
+        busy = self._lane.state["operation"] is not None
+        taken = [] if keep_queued else queues
+        if busy:
+            self._agent.abort([queued for queued in queues if queued not in taken])
+        outcome = self._take_back(taken)  # For when it was idle, or already aborting.
+        if busy:
+            await ended
+        return outcome
+
+    @command
+    async def dequeue(self, entry_id: str | None = None) -> Outcome:
+        queues = self._lane.state["queues"]
+        return self._take_back([queued for queued in queues if entry_id in (None, queued["entryId"])])
+
+    def _take_back(self, taken: list[Queued]) -> Outcome:
+        queues = self._lane.state["queues"]
+        left = [queued for queued in queues if queued not in taken]
+        if left != queues:
+            self._lane.commit({"type": "queue_update", "queues": left})
+        return {"ok": True, "queued": [text_of(queued["message"]) for queued in taken]}
+
+    @command
+    async def compact(self) -> None:
+        self._require_idle()
+        if not self._session.compactor.can_help("manual"):
+            raise Failure("Nothing to compact: the whole conversation is recent enough to stay as it is.")
+        self._agent.begin({"type": "compaction_start", "reason": "manual", **starting()})
+        require_completion(await self._agent.ended)
+
+    @command
+    async def navigate(self, entry_id: str | None) -> None:
+        self._require_idle()
+        self._require_entry(entry_id)
+        self._lane.commit({"type": "navigation_end", "tipId": entry_id})
+
+    def _require_entry(self, entry_id: str | None) -> None:
+        if entry_id is not None and entry_id not in self._lane.entries:
+            raise Failure(f"There is no entry {entry_id[:80]!r} in this session.")
+
+    @command
+    async def setModel(self, model: ModelRef, keep_default: bool = False) -> None:
+        self._session.models.choose_model(model, keep_default)
+
+    @command
+    async def setThinkingLevel(self, level: str) -> None:
+        self._session.models.choose_level(level)
+
+
+def require_completion(result: OperationResult) -> None:
+    if "error" in result:
+        raise Failure(result["error"]["message"])
+    if result["status"] != "completed":
+        raise Failure(f"The {result['kind']} was aborted.")
+
+
+class WorkerService:
+    """`worker`, for the server alone. The first `describe` says which session this process is for."""
+
+    def __init__(self, loop: Loop, peer: Peer) -> None:
+        self.session: Session | None = None
+        self._loop = loop
+        self._peer = peer
+        self._env = dict(os.environ)  # Commands get the terminal's environment as it was.
+
+    async def describe(self, state_folder: str, journal_path: str, cwd: str) -> Json:
+        if not self.session:
+            os.environ["MINI_HOME"] = state_folder
+            session = Session(self._loop, self._peer, Journal(journal_path), cwd, self._env)
+            session.lane.replay()
+            session.models.adopt_default()
+            self._peer.provide(LANE, LaneService(session))
+            self._peer.provide(MODELS, session.models)
+            self.session = session
+            session.agent.carry_on()
+        return {"sessionPath": journal_path, "cwd": cwd}
+
+    async def detach(self, presentation_id: str) -> None:
+        if self.session:
+            self.session.subscriptions.close_all_of(presentation_id)
+
+
+def main() -> None:
+    os.chdir("/")
+    loop = Loop()
+    # One event for fifty presentations may be a lot, but the server keeps up, so the backlog needs no limit.
+    peer = Peer(loop, (os.dup(0), os.dup(1)), "server", max_backlog=sys.maxsize)
+    for fd in (0, 1):  # A stray print must not become a frame.
+        os.dup2(os.open(os.devnull, os.O_RDWR), fd)
+    worker = WorkerService(loop, peer)
+    peer.provide(WORKER, worker)
+    loop.run(peer.closed)
+    if worker.session:
+        loop.run(worker.session.agent.leave())
+    os._exit(0)  # Leaving is just a crash that nobody minds: the journal has all that the next worker needs.
+
+
+# The lesson ends here.
+
+# --- Messages ---
+# Small makers of values, and the transcript in the form that requests are built from.
+
+
+class Exchange:
+    """A user's message, or an assistant's with the results of its calls. A history is cut only between exchanges."""
+
+    def __init__(self, name: str, first: UserMessage | AssistantMessage) -> None:
+        self.name = name  # Unique in the session.
+        self.first = first
+        self.results: list[ToolResultMessage] = []
+        self.tokens = estimate_tokens([first])
+
+    def add(self, result: ToolResultMessage) -> None:
+        self.results.append(result)
+        self.tokens += estimate_tokens([result])
+
+    @property
+    def messages(self) -> list[Message]:
+        return [self.first, *self.results]
+
+
+class Context:
+    """What the model is to know: the branch from its last compaction on."""
+
+    def __init__(self) -> None:
+        self.exchanges: list[Exchange] = []
+        self.compaction: CompactionEntry | None = None  # If there is one, the first exchange is made from it.
+
+    def add(self, entry: Entry) -> None:
+        if entry["type"] == "message":
+            self._add_message(entry["id"], entry["message"])
+            return
+        self.compaction = entry
+        self.exchanges = [Exchange(entry["id"], user_message(recap(entry)))]
+        for index, message in enumerate(entry["retainedTail"]):
+            self._add_message(f"{entry['id']}/{index}", message)
+
+    def _add_message(self, name: str, message: Message) -> None:
+        if message["role"] != "toolResult":
+            self.exchanges.append(Exchange(name, message))
+        elif self.exchanges and any(call["id"] == message["toolCallId"] for call in calls_of(self.exchanges[-1].first)):
+            self.exchanges[-1].add(message)
+
+    def messages(self) -> list[Message]:
+        return [message for exchange in self.exchanges for message in exchange.messages]
+
+
+def recap(entry: CompactionEntry) -> str:
+    return f"This summary replaces our earlier conversation:\n\n{entry['summary']}"
+
+
+def check_record(record: object) -> str:
+    return record_validator()(record)
+
+
+@functools.cache
+def record_validator() -> Check:
+    return validator(Record)
+
+
+def title_of(records: Sequence[Record]) -> str | None:
+    """The start of the input among some records, if there is any."""
+    for record in records:
+        if record["type"] == "entry_added" and record["entry"]["type"] == "message":
+            return " ".join(text_of(record["entry"]["message"])[:400].split())[:80]
+    return None
+
+
+def model_update(model: ModelRef) -> ModelUpdate:
+    return {"type": "config_update", "property": "model", "value": model}
+
+
+def level_update(level: str) -> LevelUpdate:
+    return {"type": "config_update", "property": "thinkingLevel", "value": level}
+
+
+def usage_of(uncached: int = 0, output: int = 0, cache_read: int = 0, cache_write: int = 0) -> Usage:
+    total = uncached + output + cache_read + cache_write
+    return {
+        "input": uncached,
+        "output": output,
+        "cacheRead": cache_read,
+        "cacheWrite": cache_write,
+        "totalTokens": total,
+    }
+
+
+def text_block(text: str) -> TextBlock:
+    return {"type": "text", "text": text}
+
+
+def user_message(text: str) -> UserMessage:
+    return {"role": "user", "content": [text_block(text)]}
+
+
+def result_message(call: ToolCall, text: str, failed: bool = False) -> ToolResultMessage:
+    return {
+        "role": "toolResult",
+        "toolCallId": call["id"],
+        "toolName": call["name"],
+        "content": [text_block(text)],
+        "isError": failed,
+    }
+
+
+def without_opaque(block: ReplyBlock) -> ReplyBlock:
+    plain = block.copy()
+    plain.pop("opaque", None)
+    return plain
+
+
+def for_the_wire(entry: Entry) -> Entry:
+    """Image data and opaque state are for the model alone."""
+    if entry["type"] == "compaction":
+        return {**entry, "retainedTail": list(map(public_message, entry["retainedTail"]))}
+    return {**entry, "message": public_message(entry["message"])}
+
+
+def public_message(message: Message) -> Message:
+    match message["role"]:
+        case "assistant":
+            return {**message, "content": list(map(without_opaque, message["content"]))}
+        case "toolResult":
+            return {**message, "content": list(map(without_data, message["content"]))}
+    return message
+
+
+def without_data(block: ResultBlock) -> ResultBlock:
+    if block["type"] == "image":
+        return {**block, "data": ""}
+    return block
+
+
+def well_formed(value: T) -> T:
+    """JSON with valid Unicode throughout: the halves of a surrogate pair are joined, and a lone one is replaced."""
+    if isinstance(value, dict):
+        return cast("T", {well_formed(key): well_formed(item) for key, item in value.items()})
+    if isinstance(value, list):
+        return cast("T", [well_formed(item) for item in value])
+    if isinstance(value, str) and not value.isascii():
+        return cast("T", value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace"))
+    return value
+
+
+# --- Tool table ---
+
+
+def schema(optional: Sequence[str] = (), **properties: Json) -> Json:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [name for name in properties if name not in optional],
+    }
+
+
+class Tool(NamedTuple):
+    description: str
+    parameters: Json
+    repeatable: bool = False  # Safe to run again after a crash.
+
+
+STRING = {"type": "string"}
+TOOLS = {
+    "read": Tool(
+        "Read a text file (up to 2000 lines or 50 KB a call) or an image.",
+        schema(
+            path=STRING,
+            offset={"type": "integer", "description": "First line, from 1"},
+            limit={"type": "integer", "description": "Number of lines"},
+            optional=("offset", "limit"),
+        ),
+        repeatable=True,
+    ),
+    "write": Tool(
+        "Create or replace a whole file, making its parent folders.",
+        schema(path=STRING, content=STRING),
+    ),
+    "edit": Tool(
+        "Replace exact text in a file. Each oldText must match the original file once, white space included, and "
+        "none may overlap. All edits apply, or none does.",
+        schema(path=STRING, edits={"type": "array", "items": schema(oldText=STRING, newText=STRING)}),
+    ),
+    "bash": Tool(
+        "Run a command in a new shell in the working directory, with no terminal or stdin. Returns the end of its "
+        "output when the shell exits. Start servers with & and redirect their output to a file.",
+        schema(command=STRING, timeout={"type": "number", "description": "Seconds; no default"}, optional=("timeout",)),
+    ),
+}
+TOOL_SCHEMAS = [{"name": name, "description": t.description, "parameters": t.parameters} for name, t in TOOLS.items()]
+
+
+REMARKS = ("description", "explanation", "reason")  # Harmless. Any other unknown argument may change a call's meaning.
+
+
+def conform(value: Any, shape: Json, name: str) -> Any:
+    """Hold arguments to a schema. A near shape is accepted where it has only one reading."""
+    kind = shape["type"]
+    if isinstance(value, str) and kind != "string":
+        with suppress(ValueError, RecursionError):
+            value = well_formed(json.loads(value, strict=False))
+    match kind, value:
+        case "string", str():
+            return value
+        case "number", int() | float() if value >= 0 and not isinstance(value, bool):
+            return value
+        case "integer", int() | float() if value >= 0 and value % 1 == 0 and not isinstance(value, bool):
+            return int(value)
+        case "array", dict() | [_, *_]:
+            items = value if isinstance(value, list) else [value]
+            return [conform(item, shape["items"], f"{name}[{n}]") for n, item in enumerate(items)]
+        case "object", dict():
+            given = {key: item for key, item in value.items() if key in shape["properties"] and item is not None}
+            if unknown := [key for key, item in value.items() if item and key not in (*shape["properties"], *REMARKS)]:
+                raise Failure(f"{name} has no {unknown[0][:80]!r}; it takes {', '.join(shape['properties'])}.")
+            if missing := [key for key in shape["required"] if key not in given]:
+                raise Failure(f"{name} needs {' and '.join(missing)}.")
+            return {key: conform(item, shape["properties"][key], f"{name}.{key}") for key, item in given.items()}
+    wanted = {"string": "a string", "array": "a list that is not empty", "object": "an object"}
+    raise Failure(f"{name} must be {wanted.get(kind, f'a positive {kind}')}.")
+
+
+def arguments_of(call: Block) -> Json:
+    if call["name"] not in TOOLS:
+        raise Failure(f"There is no tool {call['name'][:80]!r}. The tools are {', '.join(TOOLS)}.")
+    if "invalid" in call:
+        raise Failure(call["invalid"])
+    arguments = call["arguments"]
+    if "oldText" in arguments and "edits" not in arguments:
+        edit = {key: value for key, value in arguments.items() if key != "path"}
+        arguments = {"path": arguments.get("path"), "edits": [edit]}
+    return cast("Json", conform(arguments, TOOLS[call["name"]].parameters, call["name"]))
+
+
+class Toolbox:
+    """Runs one checked call, and turns whatever happens into its result."""
+
+    def __init__(self, loop: Loop, lane: Lane, env: dict[str, str], withhold: Callable[[str], str]) -> None:
+        self.files, self.shell = FileTools(lane.cwd), Shell(loop, lane.cwd, env, withhold)
+        self._lane = lane
+        self._loop, self._withhold = loop, withhold
+
+    async def run(self, call: Block, arguments: Json) -> Message:
+        which = {"toolCallId": call["id"], "toolName": call["name"]}
+
+        def show_tail(tail: str) -> None:
+            content = [text_block(self._withhold(tail))]
+            self._lane.report({"type": "tool_update", **which, "partialResult": {"content": content}})
+
+        self.shell.on_progress = show_tail
+        self._lane.report({"type": "tool_start", **which, "args": call["arguments"], "startedAt": now_ms()})
+        try:
+            if call["name"] == "bash":
+                result = await self.shell.run(**arguments)
+            else:
+                result = await self._loop.in_thread(lambda: getattr(self.files, call["name"])(**arguments))
+        except Failure as error:
+            return result_message(call, self._withhold(str(error)), failed=True)
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            return result_message(
+                call, f"Cannot {call['name']} {arguments.get('path', '')[:500]}: {reason}.", failed=True
+            )
+        message = result_message(call, self._withhold(result.text))
+        message["content"] += [result.image] if result.image else []
+        if result.details:
+            message["details"] = {k: self._withhold(v) if k == "diff" else v for k, v in result.details.items()}
+        return message
+
+
+# --- File tools ---
+
+MAX_RESULT_LINES, MAX_RESULT_BYTES = 2000, 49_000  # With its note, a result stays under 50 KB.
+MAX_IMAGE_BYTES = 3 << 20
+MAX_EDIT_BYTES = 256 << 20
+DIFF_CONTEXT_LINES, MAX_DIFF_LINES = 2, 400
+IMAGE_TYPES = {rb"\x89PNG\r\n": "png", rb"\xff\xd8\xff": "jpeg", rb"GIF8[79]a": "gif", rb"(?s)RIFF....WEBP": "webp"}
+
+if TYPE_CHECKING:
+    Splice = tuple[int, int, str]  # The start and end of some text, and what takes its place.
+
+
+class Result(NamedTuple):
+    """What a tool gives back. A tool that fails raises Failure."""
+
+    text: str
+    image: Block | None = None
+    details: Json | None = None
+
+
+class TextFile:
+    """A whole file as text that encodes back to the very same bytes, even those that are invalid."""
+
+    def __init__(self, path: str, name: str) -> None:
+        if require_file(path, name).st_size > MAX_EDIT_BYTES:
+            raise Failure(f"{name} is over 256 MiB. Change it with bash.")
+        with open(path, "rb") as file:
+            data = file.read()
+        self.mark, self.codec = sniff(data, name)
+        self._errors = "surrogateescape" if self.codec == "utf-8" else "surrogatepass"
+        self.text = str(memoryview(data)[len(self.mark) :], self.codec, self._errors)
+
+    def encode(self, text: str) -> bytes:
+        return self.mark + text.encode(self.codec, self._errors)
+
+    @property
+    def has_invalid_bytes(self) -> bool:
+        return not self.text.isascii() and bool(re.search("[\ud800-\udfff]", self.text))
+
+    @property
+    def is_legacy_encoded(self) -> bool:
+        """It has bytes above 127, and none of them are UTF-8."""
+        return not self.mark and self.has_invalid_bytes and not re.search("[^\0-\x7f\udc80-\udcff]", self.text)
+
+
+def require_file(path: str, name: str) -> os.stat_result:
+    """Checked before opening, which on a pipe or a device could block for ever."""
+    status = os.stat(path)
+    if stat.S_ISDIR(status.st_mode):
+        raise Failure(f"{name} is a directory. List it with bash.")
+    if not stat.S_ISREG(status.st_mode):
+        raise Failure(f"{name} is a device, pipe or socket, not a file.")
+    return status
+
+
+def read_image(data: bytes, kind: str, name: str) -> Result:
+    import base64
+
+    if len(data) > MAX_IMAGE_BYTES:
+        raise Failure(f"{name} is an image of over 3 MB. Make a smaller copy with bash, and read that.")
+    image: Block = {"type": "image", "data": base64.b64encode(data).decode(), "mimeType": f"image/{kind}"}
+    return Result(f"{name}: a {kind} image of {len(data)} bytes.", image)
+
+
+def read_lines(file: io.TextIOWrapper, first: int, limit: int) -> Result:
+    """A page of lines, and how to get the next. Memory stays bounded, however long the file or its lines."""
+    line_number, text = 1, ""
+    while line_number < first:
+        if not (text := file.read(1 << 18)):
+            break
+        skipped = min(text.count("\n"), first - line_number)
+        line_number += skipped
+        text = text.split("\n", skipped)[-1] if line_number == first else ""
+    text = text[: MAX_RESULT_BYTES + 1] + file.read(max(0, MAX_RESULT_BYTES + 1 - len(text)))
+    if not text and first > 1:
+        raise Failure(f"offset {first} is past the end: the file has {line_number - 1} complete lines.")
+    fitting = text.encode()[:MAX_RESULT_BYTES].decode(errors="ignore")
+    whole, fitting = fitting == text, unify_line_ends(fitting)
+    *lines, rest = fitting.split("\n", limit)
+    if whole and (not rest or len(lines) < limit):
+        return Result(fitting or "(empty file)", details={"lines": len(lines) + bool(rest)})
+    if not lines:
+        remedy = f"Use bash for the rest of it (cut -c), or offset={first + 1} for the next line."
+        return Result(f"{rest}\n[Line {first} is cut here. {remedy}]", details={"lines": 1})
+    last = first + len(lines) - 1
+    note = f"[Lines {first}-{last} shown. Continue with offset={last + 1}.]"
+    return Result("\n".join([*lines, note]), details={"lines": len(lines)})
+
+
+def ends_lines_with_cr(head: str) -> bool:
+    """Only in a file from a classic Mac. In any other, a lone CR is part of its line."""
+    return "\r" in head[:2000] and "\n" not in head[:2000]
+
+
+def unify_line_ends(text: str, lone_cr: bool = False) -> str:
+    text = text.replace("\r\n", "\n") if "\r" in text else text
+    return text.replace("\r", "\n") if lone_cr else text
+
+
+def locate(text: str, edits: list[Json]) -> list[Splice]:
+    """Where each edit applies in `text`, whose line ends are all \\n. Raises unless every one is certain."""
+    splices = []
+    for number, edit in enumerate(edits):
+        old, which = unify_line_ends(edit["oldText"]), f"edits[{number}].oldText"
+        if not old and text:
+            raise Failure(f"{which} is empty. Quote the text to replace, or use write.")
+        if (start := text.find(old)) < 0:
+            raise Failure(f"{which} is not in the file. {closest(text, old)}")
+        if (again := text.find(old, start + 1)) >= 0:
+            lines = " and ".join(str(text.count("\n", 0, at) + 1) for at in (start, again))
+            raise Failure(f"{which} matches more than once (lines {lines}). Add nearby text to make it unique.")
+        splices.append((start, start + len(old), unify_line_ends(edit["newText"])))
+    splices.sort()
+    if any(before[1] > after[0] or before == after for before, after in itertools.pairwise(splices)):
+        raise Failure("Two edits overlap. Merge them into one.")
+    return splices
+
+
+def closest(text: str, old: str) -> str:
+    """Show the place that shares the longest start or end with `old`."""
+    import bisect
+
+    if WITHHELD in old or "\ufffd" in old:
+        return f"{WITHHELD} and \ufffd stand for bytes that cannot be shown. Match only the text beside them."
+    old = old.strip()
+    sizes = range(1, min(len(old), 400) + 1)
+    head = old[: bisect.bisect(sizes, False, key=lambda size: old[:size] not in text)]
+    tail = old[len(old) - bisect.bisect(sizes, False, key=lambda size: old[-size:] not in text) :]
+    if len(shared := max(head, tail, key=len)) < min(3, len(old) + 1):
+        return "Nothing there is like it. Read the file again."
+    at, span = text.find(shared), min(old.count("\n"), 20)
+    start = line_start(text, at, 0 if shared is head else max(0, span - shared.count("\n")))
+    excerpt = text[max(start, at - 500) : at + 1500].split("\n")[: span + 1]
+    number = text.count("\n", 0, start) + 1
+    return f"The closest text is at line {number}; copy it exactly, white space included:\n" + "\n".join(excerpt)
+
+
+def line_start(text: str, at: int, lines_back: int) -> int:
+    for _ in range(lines_back + 1):
+        at = text.rfind("\n", 0, max(0, at))
+    return at + 1
+
+
+def splice_all(text: str, splices: Iterable[Splice], start: int = 0, end: int | None = None) -> str:
+    pieces: list[str] = []
+    for old_start, old_end, new in splices:
+        pieces += text[start:old_start], new
+        start = old_end
+    return "".join([*pieces, text[start:end]])
+
+
+def in_original(original: str, splices: list[Splice]) -> Iterator[Splice]:
+    """Carry splices over from the unified text to the file's own, where a line end may be two characters."""
+    position = extra = 0
+
+    def advance(unified: int) -> int:
+        nonlocal position, extra
+        while position < (goal := unified + extra):
+            extra, position = extra + original.count("\r\n", position, goal + 1), goal
+        return position
+
+    line_end = re.compile(r"\r\n?|\n" if ends_lines_with_cr(original) else r"\r?\n")
+    for start, end, new in splices:
+        start = advance(start)
+        if "\n" in new:  # New lines end as this one does; on a last line with no end, as the one before it.
+            before = max(original.rfind("\n", 0, start) - 1, 0)
+            found = line_end.search(original, start) or line_end.search(original, before)
+            new = new.replace("\n", found[0] if found else "\n")
+        yield start, advance(end), new
+
+
+def diff_of(text: str, splices: list[Splice]) -> Json:
+    """Numbered lines around each change. Only those places are compared, so a huge file costs no more."""
+    import difflib
+
+    hunks: list[tuple[int, int, list[Splice]]] = []
+    for splice in splices:
+        start, end = line_start(text, splice[0], DIFF_CONTEXT_LINES), splice[1]
+        for _ in range(DIFF_CONTEXT_LINES + 1):
+            end = text.find("\n", end) + 1 or len(text)
+        start, _, earlier = hunks.pop() if hunks and start <= hunks[-1][1] else (start, end, [])
+        hunks.append((start, end, [*earlier, splice]))
+    rows: list[str] = []
+    line, counted, growth = 1, 0, 0
+    for start, end, inside in hunks:
+        line, counted = line + text.count("\n", counted, start), start
+        old, new = (
+            part.removesuffix("\n").split("\n") for part in (text[start:end], splice_all(text, inside, start, end))
+        )
+        matcher = difflib.SequenceMatcher(None, old[:MAX_RESULT_LINES], new[:MAX_RESULT_LINES])
+        for tag, a, b, c, d in (step for group in matcher.get_grouped_opcodes(DIFF_CONTEXT_LINES) for step in group):
+            rows += [f"-{line + n} {old[n][:300]}" for n in range(a, b) if tag != "equal"]
+            rows += [f"{' ' if tag == 'equal' else '+'}{line + growth + n} {new[n][:300]}" for n in range(c, d)]
+        growth += len(new) - len(old)
+    first = next((int(row[1:].partition(" ")[0]) for row in rows if row[0] != " "), line)
+    return {"diff": "\n".join(rows[:MAX_DIFF_LINES]), "firstChangedLine": first}
+
+
+def save(path: str, data: bytes) -> None:
+    """Replace a file's content, keeping its links, owner and mode. No failure or kill leaves the only copy cut."""
+    import shutil
+
+    if not os.path.exists(path):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return replace_file(path, data, 0o666)
+
+    def take_identity(scratch: str) -> None:
+        os.chown(scratch, status.st_uid, status.st_gid)
+        shutil.copystat(path, scratch)  # The mode, and on Linux ACLs and other attributes.
+        os.utime(scratch)
+
+    with open(path, "r+b", buffering=0) as file:  # Also makes sure that a read-only file stays as it is.
+        if (status := os.fstat(file.fileno())).st_nlink == 1:
+            with suppress(OSError):  # Someone else's file, a locked folder, a mount point: those need the other way.
+                return replace_file(path, data, 0o600, take_identity)
+        backup = state_path(f"backup-{new_id()}-{os.path.basename(path)[-40:]}")
+        write_new(backup, old := file.readall())
+        sync_folder(state_path())
+        try:
+            overwrite(file, data)
+        except OSError:
+            try:
+                overwrite(file, old)
+            except OSError as error:
+                raise Failure(f"Writing {path} failed: {error.strerror}. Its old content is in {backup}.") from None
+            os.unlink(backup)
+            raise
+        os.unlink(backup)
+
+
+def overwrite(file: io.FileIO, data: bytes) -> None:
+    file.seek(0)
+    while (at := file.tell()) < len(data):
+        file.write(memoryview(data)[at:])
+    file.truncate()
+    sync(file.fileno())
+
+
+class FileTools:
+    """`read`, `write` and `edit`, which run on a thread. Owns the record of which files the model has seen."""
+
+    def __init__(self, cwd: str) -> None:
+        self.changing = threading.Lock()  # Held during a change, which an abort or an exit should let finish.
+        self._cwd = cwd
+        self._seen: dict[str, object] = {}
+
+    def _resolve(self, path: str) -> str:
+        if not path or "\0" in path:
+            raise Failure("path must name a file.")
+        if not os.path.isabs(path := os.path.expanduser(path)) and not os.path.isdir(self._cwd):
+            raise Failure(f"The session's directory {self._cwd} no longer exists. Use an absolute path.")
+        return os.path.realpath(os.path.join(self._cwd, path))
+
+    def read(self, path: str, offset: int = 0, limit: int = 0) -> Result:
+        real = self._resolve(path)
+        require_file(real, path)
+        stamp = stamp_of(real)
+        with open(real, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            head = file.peek(8192)
+            if kind := next((kind for magic, kind in IMAGE_TYPES.items() if re.match(magic, head)), None):
+                result = read_image(file.read(MAX_IMAGE_BYTES + 1), kind, path)
+            else:
+                mark, codec = sniff(head, path)
+                file.read(len(mark))
+                newline = None if ends_lines_with_cr(head[len(mark) :].decode(codec, "replace")) else "\n"
+                text = io.TextIOWrapper(file, codec, "replace", newline)
+                result = read_lines(text, offset or 1, min(limit or MAX_RESULT_LINES, MAX_RESULT_LINES))
+        self._seen[real] = stamp
+        return result
+
+    def write(self, path: str, content: str) -> Result:
+        real, data = self._resolve(path), content.encode()
+        if path.endswith("/"):
+            raise Failure(f"{path} names a directory. Give a file's path.")
+        with self.changing:
+            if stamp := stamp_of(real):
+                require_file(real, path)
+                if self._seen.get(real, stamp) != stamp:
+                    raise Failure(f"{path} has changed since you last saw it. Read it again first.")
+                data = self._rewritten(real, path, content)
+            save(real, data)
+            self._seen[real] = stamp_of(real)
+        lines = content.removesuffix("\n").count("\n") + 1 if content else 0
+        return Result(f"Wrote {len(data)} bytes to {path}.", details={"lines": lines})
+
+    def _rewritten(self, real: str, path: str, content: str) -> bytes:
+        """Results hide invalid bytes and keys; `read` also hides CRLF and the byte-order mark. None may be lost."""
+        try:
+            file = TextFile(real, path)
+        except (Failure, UnicodeError):
+            return content.encode()
+        if ("\ufffd" in content and file.has_invalid_bytes) or (WITHHELD in content and WITHHELD not in file.text):
+            raise Failure(f"{path} holds bytes that were shown as \ufffd or {WITHHELD}. Use edit, to keep them.")
+        if real not in self._seen:
+            return content.encode()
+        if "\r" not in content and 2 * file.text.count("\r\n") > file.text.count("\n"):
+            content = content.replace("\n", "\r\n")
+        return file.encode(content.removeprefix("\ufeff") if file.mark else content)
+
+    def edit(self, path: str, edits: list[Json]) -> Result:
+        real = self._resolve(path)
+        with self.changing:
+            file = TextFile(real, path)
+            try:
+                if not all(edit["newText"].isascii() for edit in edits) and file.is_legacy_encoded:
+                    raise Failure("The file is not UTF-8, so only ASCII can be added to it. Use bash (iconv).")
+                splices = locate(unified := unify_line_ends(file.text, ends_lines_with_cr(file.text)), edits)
+            except Failure as miss:
+                raise Failure(f"Nothing was changed in {path}. {miss}") from None
+            changed = splice_all(file.text, in_original(file.text, splices) if "\r" in file.text else splices)
+            if changed == file.text:
+                raise Failure(f"Nothing was changed in {path}: newText is the same as oldText.")
+            save(real, file.encode(changed))
+            self._seen[real] = stamp_of(real)
+        details = diff_of(unified, splices)
+        return Result(f"Edited {path}, from line {details['firstChangedLine']}.", details=details)
+
+
+# --- The shell ---
+
+MAX_SAVED_OUTPUT_BYTES, SAVED_OUTPUTS = 8 << 20, 16
+TAIL_BYTES = 4 * MAX_RESULT_BYTES  # Before cleaning, which may shrink it a lot.
+LINGER_S = 0.05  # After the shell exits, for the last words of a `> >(tee log)`.
+STOP_GRACE_S = 0.3  # Between SIGTERM and SIGKILL: enough for git to remove its lock.
+
+# The command arrives on stdin once the guard knows the group, so that no instant is unguarded. It may have any length.
+GATE = 'IFS= read -r -d "" mini_command && exec </dev/null && eval -- "$mini_command"'
+# It acts when the worker's end of the pipe closes, however the worker dies.
+GUARD = 'while read -r line; do id=$line; done; [ -n "$id" ] || exit; kill -s KILL -- "-$id"'
+if sys.platform == "linux":  # Elsewhere -s is missing, or means something else.
+    GUARD += '; pkill -KILL -s "$id"'  # For those, like timeout(1), that left the group but not the session.
+NO_INTERACTION = {
+    **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR", "HGEDITOR", "SVN_EDITOR"), "false"),
+    **dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER", "GH_PAGER", "SYSTEMD_PAGER", "AWS_PAGER"), "cat"),
+    "GIT_TERMINAL_PROMPT": "0",
+    "TERM": "dumb",
+}
+
+
+def clean_output(data: bytes | bytearray) -> str:
+    """What a terminal would have left on the screen, more or less."""
+    text = data.decode(errors="replace")
+    if "\r" in text:
+        frames = ([printable(frame) for frame in line.split("\r")] for line in text.split("\n"))
+        return "\n".join(next(filter(None, reversed(line)), "") for line in frames)
+    return printable(text)
+
+
+def spawn(
+    command: list[str], stdin: int | None = None, output: int | None = None, cwd: str = "/", env: Json | None = None
+) -> subprocess.Popen[bytes]:
+    """In a session of its own, so with no terminal. By default it reads from a pipe, and its output is dropped."""
+    import subprocess
+
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it was inherited as ignored, every status would read as 0.
+    return subprocess.Popen(
+        command,
+        bufsize=0,
+        stdin=stdin or subprocess.PIPE,
+        stdout=output or subprocess.DEVNULL,
+        stderr=subprocess.STDOUT,
+        cwd=cwd,
+        env=env or {"PATH": f"{os.defpath}:{os.environ.get('PATH', '')}"},
+        start_new_session=True,
     )
 
-    T = TypeVar("T")
-    P = ParamSpec("P")
 
-WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)  # What odd JSON makes code raise.
+class Output:
+    """A command's output in bounded memory: its start, for the saved copy, and its end, for the model."""
 
-# --- Files ---
+    def __init__(self) -> None:
+        self._head, self._tail, self._size = bytearray(), bytearray(), 0
+
+    def add(self, data: bytes) -> None:
+        self._size += len(data)
+        self._head += data[: MAX_SAVED_OUTPUT_BYTES - len(self._head)]
+        self._tail += data
+        del self._tail[:-TAIL_BYTES]
+
+    def last(self, size: int, count: int) -> tuple[str, bool]:
+        """At most `size` bytes and `count` lines from the end, and whether that is everything."""
+        cleaned = clean_output(raw := self._tail[-4 * size :]).removesuffix("\n")
+        text = cleaned.encode()[-size:].decode(errors="ignore")
+        lines = text.split("\n")
+        complete = len(raw) == self._size and text == cleaned
+        if not complete and len(lines[0]) < size // 10:  # It has lost its start, and is no great loss.
+            lines = lines[1:] or lines
+        return "\n".join(lines[-count:]), complete and len(lines) <= count
+
+    def report(self, withhold: Callable[[str], str]) -> str:
+        text, complete = self.last(MAX_RESULT_BYTES, MAX_RESULT_LINES - 2)
+        if complete:
+            return text
+        try:
+            what = "All of it is" if self._size == len(self._head) else "Its first 8 MiB are"
+            rest = f"{what} in {self._save(withhold)}"
+        except OSError as error:
+            rest = f"The rest could not be saved ({error.strerror}); redirect it to a file to see it"
+        return f"[This is the end of {self._size} bytes of output. {rest}.]\n{text}"
+
+    def _save(self, withhold: Callable[[str], str]) -> str:
+        os.makedirs(folder := state_path("output"), 0o700, exist_ok=True)
+        for name in sorted(os.listdir(folder))[: 1 - SAVED_OUTPUTS]:
+            with suppress(FileNotFoundError):  # Another worker was quicker.
+                os.unlink(os.path.join(folder, name))
+        with open(path := os.path.join(folder, f"{time.time_ns()}.log"), "wb", opener=open_private) as file:
+            file.write(withhold(self._head.decode("latin-1")).encode("latin-1"))
+        return path
+
+
+class Shell:
+    """The `bash` tool. It runs on the loop, which reads the output; a thread only waits for the shell to exit."""
+
+    def __init__(self, loop: Loop, cwd: str, env: dict[str, str], withhold: Callable[[str], str]) -> None:
+        self.on_progress: Callable[[str], None] = lambda tail: None
+        self._loop, self._cwd, self._withhold = loop, cwd, withhold
+        self._env = env | NO_INTERACTION | {"PWD": cwd}
+        self._guard: subprocess.Popen[bytes] | None = None
+
+    async def run(self, command: str, timeout: float = 0) -> Result:
+        if "\0" in command:
+            raise Failure("The command holds a NUL character. Write it as \\0 in printf.")
+        output = Output()
+        progress = Throttle(self._loop, 0.1, lambda: self.on_progress(output.last(2000, 10)[0]))
+        shell, pipe = self._start()
+
+        closed: Future[None] = Future()
+
+        def take_output() -> None:
+            with suppress(BlockingIOError):
+                if data := os.read(pipe, 1 << 20):
+                    output.add(data)
+                    progress.request()
+                else:
+                    self._loop.unwatch(pipe)
+                    closed.resolve(None)
+
+        self._loop.watch(pipe, take_output)
+        try:
+            self._tell_guard(str(shell.pid))
+            problem = await self._wait(shell, command, timeout)
+            self._tell_guard("")
+            await self._loop.settles(closed, within=LINGER_S)
+        finally:
+            take_output()
+            self._loop.unwatch(pipe)
+            progress.cancel()
+            if not closed.done:  # Background jobs have the pipe, and may go on writing even after this worker.
+                os.set_blocking(pipe, True)
+                spawn(["cat"], stdin=pipe)
+            os.close(pipe)
+        text = output.report(self._withhold)
+        if problem:
+            raise Failure(f"{text}\n[{problem}]".removeprefix("\n"))
+        return Result(text or "(no output)")
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], int]:
+        if not os.path.isdir(self._cwd):
+            raise Failure(f"The session's directory {self._cwd} no longer exists, so no command can run there.")
+        pipe, its_end = os.pipe()
+        os.set_blocking(pipe, False)
+        try:
+            return spawn(["bash", "-c", GATE], output=its_end, cwd=self._cwd, env=self._env), pipe
+        except OSError as error:
+            os.close(pipe)
+            raise Failure(f"Cannot start bash: {error}.") from None
+        finally:
+            os.close(its_end)
+
+    async def _wait(self, shell: subprocess.Popen[bytes], command: str, timeout: float) -> str:
+        """Returns what went wrong, if anything did."""
+
+        exited = self._loop.in_thread(lambda: shell.communicate(command.encode() + b"\0"))
+        try:
+            if await self._loop.settles(exited, within=min(timeout, 1e9)):
+                status = shell.returncode
+                return f"Killed by signal {-status}." if status < 0 else f"Exit status {status}." if status else ""
+            problem = f"Timed out after {timeout:g} s, and was killed."
+        except Cancelled:
+            problem = "Aborted by the user."
+        try:
+            with suppress(OSError):
+                os.killpg(shell.pid, signal.SIGTERM)
+            await self._loop.settles(exited, within=STOP_GRACE_S)
+        finally:
+            with suppress(OSError):
+                os.killpg(shell.pid, signal.SIGKILL)
+            self._release_guard()
+        return problem
+
+    def _tell_guard(self, group: str) -> None:
+        if group and (not self._guard or self._guard.poll() is not None):
+            self._guard = spawn(["/bin/sh", "-c", GUARD])
+        if self._guard and self._guard.stdin:
+            with suppress(BrokenPipeError):
+                self._guard.stdin.write(f"{group}\n".encode())
+
+    def _release_guard(self) -> None:
+        """It does what it would at this worker's death. The next command gets a new one."""
+        if self._guard and self._guard.stdin:
+            self._guard.stdin.close()
+        self._guard = None
+
+
+# --- Instructions ---
+
+MAX_INSTRUCTIONS_BYTES = 256 << 10
+SYSTEM_PROMPT = """You are mini, a coding agent in the user's terminal. The working directory is {cwd}.
+Use the tools to do what is asked: look before you change, keep changes small, and check your work. Use read, not cat; \
+edit to change a file, and write for a new one. Answer briefly, in Markdown."""
+
+
+def system_prompt(cwd: str) -> str:
+    """It holds no date or other changing fact, so that prompt caches hit."""
+    folders = [cwd]
+    while folders[0] != "/":
+        folders.insert(0, os.path.dirname(folders[0]))
+    parts = [SYSTEM_PROMPT.format(cwd=cwd)]
+    for path in dict.fromkeys(os.path.join(folder, "AGENTS.md") for folder in (state_path(), *folders)):
+        if not os.path.isfile(path) or os.stat(os.path.dirname(path)).st_mode & stat.S_IWOTH:  # Anyone could plant it.
+            continue
+        try:
+            with open(path, "rb") as file:
+                data = file.read(MAX_INSTRUCTIONS_BYTES + 1)
+        except OSError as error:
+            raise Failure(f"Cannot read {path}: {error.strerror}.") from None
+        if len(data) > MAX_INSTRUCTIONS_BYTES:
+            raise Failure(f"{path} is over 256 KiB, and would go with every request. Shorten it.")
+        parts.append(f"Instructions from {path}:\n\n{unify_line_ends(decode_text(data, path)).strip()}")
+    return "\n\n".join(parts)
+
+
+# --- Saving ---
 
 
 def sync(fd: int) -> None:
@@ -114,6 +1834,12 @@ def sync_folder(path: str) -> None:
             sync(folder)
         finally:
             os.close(folder)
+
+
+def write_all(file: io.FileIO, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]
 
 
 def write_new(path: str, data: bytes, mode: int = 0o600) -> None:
@@ -150,17 +1876,6 @@ def stamp_of(path: str) -> tuple[int, int, int] | None:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def well_formed(value: T) -> T:
-    """JSON with valid Unicode throughout: the halves of a surrogate pair are joined, and a lone one is replaced."""
-    if isinstance(value, dict):
-        return cast("T", {well_formed(key): well_formed(item) for key, item in value.items()})
-    if isinstance(value, list):
-        return cast("T", [well_formed(item) for item in value])
-    if isinstance(value, str) and not value.isascii():
-        return cast("T", value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace"))
-    return value
-
-
 def elide(text: str, limit: int) -> str:
     """At most about `limit` characters, taken from both ends."""
     if len(text) <= limit:
@@ -168,873 +1883,68 @@ def elide(text: str, limit: int) -> str:
     return f"{text[: limit // 2]}\n[… {len(text) - limit} characters left out …]\n{text[len(text) - limit // 2 :]}"
 
 
-# --- Journal ---
-# A header line, then the lane's durable events, one a line. docs/durability.md describes the format.
+# --- Asking ---
 
-FORMAT_VERSION = 1
-LOCK_WAIT_S = 3  # A dismissed worker has one second to go.
-
-SHAPES: dict[str, dict[str, type | tuple[type, ...]]] = {  # The fields that each `type` or `role` must have.
-    "session": {},
-    "run_start": {"runId": str, "startedAt": int},
-    "run_end": {"status": str},
-    "compaction_start": {"runId": str, "startedAt": int},
-    "compaction_end": {"status": str},
-    "operation_abort": {"queues": list},
-    "entry_added": {"entry": dict},
-    "tool_intent": {"toolCallId": str},
-    "queue_update": {"queues": list},
-    "usage": {"totals": dict},
-    "config_update": {"property": str, "value": (str, dict)},
-    "navigation_end": {"tipId": (str, type(None))},
-    "message": {"message": dict},
-    "compaction": {"summary": str, "tokensBefore": int, "retainedTail": list},
-    "user": {"content": list},
-    "assistant": {"content": list, "stopReason": str},
-    "toolResult": {"content": list, "toolCallId": str, "toolName": str, "isError": bool},
-    "text": {"text": str},
-    "thinking": {"thinking": str},
-    "toolCall": {"id": str, "name": str, "arguments": dict},
-    "image": {"data": str, "mimeType": str},
-}
-NESTED = ("entry", "message", "content", "retainedTail", "queues")
+CHAT = "openai-completions"
+MESSAGES = "anthropic-messages"
+RESPONSES = "openai-responses"
+WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)  # What odd JSON makes code raise.
 
 
-def check_shape(value: Json) -> None:
-    if "entryId" in value and value["kind"] not in ("steer", "followUp"):
-        raise ValueError("kind")
-    for name, kind in SHAPES[value.get("role") or value["type"]].items():
-        if not isinstance(value[name], kind):
-            raise TypeError(name)
-        if name in NESTED:
-            for inner in value[name] if kind is list else [value[name]]:
-                check_shape(inner)
+class Asker:
+    """Asks the lane's model, and asks again after a passing error. It journals nothing but usage."""
 
+    def __init__(self, loop: Loop, lane: Lane, accounts: Accounts) -> None:
+        self._loop, self._lane, self._accounts = loop, lane, accounts
 
-def parse_record(line: bytes) -> Event | None:
-    """None for an unreadable line. Damage that is still JSON is caught here, before it can poison a request."""
-    try:
-        record: Json = from_json(line.decode())
-        check_shape(record)
-    except WRONG_SHAPE:
-        return None
-    return cast("Event", record)
+    def get_ready(self) -> None:
+        """The slow imports wait until a presentation has its snapshot, and are then done while the user types."""
+        self._loop.later(0.001, finish_loading)
 
+    def target(self) -> Target:
+        chosen = self._lane.state["configuration"]
+        if chosen["model"] == NO_MODEL:
+            self._accounts.default_model()  # A broken settings file is the likelier cause, and this raises it.
+            ways = "Type /login, set a key such as ANTHROPIC_API_KEY, or use --model (as in ollama/NAME)"
+            raise Failure(f"There is no model to use. {ways}.")
+        provider = self._accounts.provider(chosen["model"]["provider"])
+        target = Target(provider, chosen["model"]["modelId"], chosen["thinkingLevel"], self._lane.session_id)
+        if target.api not in APIS:
+            raise Failure(f"{self._accounts.declared.path}: the api {target.api!r} is not one of {', '.join(APIS)}.")
+        return target
 
-class Journal:
-    """Owns the session's file and the lock on it. There is no file until `create`."""
-
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self._file: io.FileIO | None = None
-        self._size = 0
-        self._torn = False
-
-    @property
-    def exists(self) -> bool:
-        return self._size > 0
-
-    def load(self) -> Iterator[Event | None]:
-        if not os.path.exists(self.path):
-            return
-        try:
-            with open(self._open().fileno(), "rb", 1 << 16, closefd=False) as lines:
-                lines.seek(0)
-                for line in lines:
-                    if not self._size:
-                        self._check_version(line)
-                    self._size += len(line)
-                    self._torn = not line.endswith(b"\n")
-                    if not line.isspace():
-                        yield parse_record(line)
-        except OSError as error:
-            raise Failure(f"Cannot open the journal {self.path}: {error.strerror}.") from None
-
-    def create(self, header: Json, events: Sequence[Event]) -> None:
-        folder = os.path.dirname(self.path)
-        for path in (os.path.dirname(folder), folder):
-            os.makedirs(path, 0o700, exist_ok=True)
-            sync_folder(os.path.dirname(path))
-        if os.fstat(self._open().fileno()).st_size:
-            raise Failure(f"Another worker has created {self.path}. Open the session again.")
-        try:
-            self.append([{"type": "session", "version": FORMAT_VERSION, **header}, *events], durable=True)
-        except OSError:
-            os.unlink(self.path)
-            self._file, self._torn = None, False
-            raise
-        sync_folder(folder)
-
-    def append(self, records: Sequence[Mapping[str, object]], durable: bool) -> None:
-        """All of the records are written, or none. `durable` also waits for the disk."""
-        file = self._open()
-        fresh_line = "\n" if self._torn else ""
-        data = (fresh_line + "".join(to_json(record) + "\n" for record in records)).encode()
-        try:
-            written = 0
-            while written < len(data):
-                written += file.write(data[written:])
-            if durable:
-                sync(file.fileno())
-        except OSError:
-            self._torn = True  # In case the next line fails too.
-            file.truncate(self._size)
-            raise
-        self._size += len(data)
-        self._torn = False
-
-    def _open(self) -> io.FileIO:
-        deadline = time.monotonic() + LOCK_WAIT_S
-        while not self._file:
-            file = io.FileIO(self.path, "a+", opener=open_private)
+    async def ask(self, request: Callable[[Target], bytes], shown: bool) -> Message:
+        attempt = 1
+        while True:
+            target = self.target()  # Each time: during a wait the user may have changed the model or the key.
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                self._file = file
-            except BlockingIOError:
-                file.close()
-                if time.monotonic() > deadline:
-                    raise Failure(f"Another process has locked the journal {self.path}.") from None
-                time.sleep(0.005)
-        return self._file
-
-    def _check_version(self, header: bytes) -> None:
-        with suppress(*WRONG_SHAPE):  # A damaged header costs that line alone, like any other.
-            if (version := json.loads(header)["version"]) > FORMAT_VERSION:
-                formats = f"format {version}, and this one reads up to {FORMAT_VERSION}"
-                raise Failure(f"{self.path} is from a newer mini: it has {formats}. Upgrade mini to open it.")
-
-
-# --- Lane ---
-
-NO_MODEL: ModelRef = {"provider": "", "modelId": ""}
-
-
-def usage_of(uncached: int = 0, output: int = 0, cache_read: int = 0, cache_write: int = 0) -> Usage:
-    counts = {"input": uncached, "output": output, "cacheRead": cache_read, "cacheWrite": cache_write}
-    return {name: int(count) for name, count in counts.items()} | {"totalTokens": int(sum(counts.values()))}
-
-
-def text_message(role: str, text: str) -> Message:
-    return {"role": role, "content": [{"type": "text", "text": text}]}
-
-
-def result_message(call: Block, content: str | list[Block], failed: bool = False) -> Message:
-    blocks: list[Block] = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return {
-        "role": "toolResult",
-        "toolCallId": call["id"],
-        "toolName": call["name"],
-        "content": blocks,
-        "isError": failed,
-    }
-
-
-def without_opaque(block: Block) -> Block:
-    return cast("Block", {key: value for key, value in block.items() if key != "opaque"})
-
-
-def for_the_wire(entry: Entry) -> Entry:
-    """Image data and opaque state are for the model alone."""
-
-    def public(message: Message) -> Message:
-        blocks = [without_opaque(block) if "opaque" in block else block for block in message["content"]]
-        return {**message, "content": [{**block, "data": ""} if "data" in block else block for block in blocks]}
-
-    if entry["type"] == "compaction":
-        return {**entry, "retainedTail": [public(message) for message in entry["retainedTail"]]}
-    return {**entry, "message": public(entry["message"])}
-
-
-class Lane:
-    """Owns the session's state. It changes only by events: `commit` journals them first, and `emit` does not."""
-
-    def __init__(self, journal: Journal, cwd: str, tool_names: list[str]) -> None:
-        self.journal, self.cwd = journal, cwd
-        self.session_id = os.path.basename(journal.path).removesuffix(".jsonl")
-        self.state: LaneState = {  # What every presentation has a replica of.
-            "lane": "main",
-            "transcript": [],
-            "tipId": None,
-            "configuration": {"model": NO_MODEL, "thinkingLevel": "off", "activeToolNames": tool_names},
-            "stats": {"messageCount": 0, "usage": usage_of()},
-            "operation": None,
-            "queues": [],
-            "faulted": False,
-        }
-        self.entries: dict[str, Entry] = {}  # Of every branch, with the parts that the wire leaves out.
-        self.input_ids: set[str] = set()
-        self.call_ids: set[str] = set()
-        self.begun: set[str] = set()  # Calls whose intent is on record.
-        self.publish: Callable[[Event], None] = lambda event: None
-        self._owed: list[Event] = []
-
-    def replay(self) -> None:
-        for record in self.journal.load():
-            try:
-                if record:
-                    self._apply(self._mended(record))
+                return await self._attempt(target, request(target), self._lane.report if shown else lambda event: None)
+            except ModelError as error:
+                error.args = (self._accounts.withhold_keys(f"{target.provider.name}: {error}", shortest=7),)
+                if self.target().maker != target.maker:  # The user has moved on from the model that failed.
                     continue
-            except WRONG_SHAPE:
-                pass
-            self.begun.update(call["id"] for call in self.unanswered_calls())  # The lost line may be an intent.
+                if error.kind != "passing" or attempt >= error.attempts:
+                    raise
+                delay, attempt = max(2 ** (attempt - 1), error.delay), attempt + 1
+                retry: Event = {"attempt": attempt, "maxAttempts": error.attempts, "errorMessage": str(error)}
+            retry["notBefore"] = now_ms() + int(delay * 1000)
+            self._lane.report({"type": "retry_scheduled", **retry})
+            await self._loop.sleep(delay)
+            self._lane.report({"type": "retry_start", **retry})
 
-    def commit(self, *events: Event, durable: bool = True, regardless: bool = False) -> None:
-        """Journal, then emit. If the journal fails, nothing happens.
-
-        An abort or an ending has to happen `regardless`, and is then owed to the journal until the next commit.
-        """
+    async def _attempt(self, target: Target, body: bytes, show: Callable[[Event], None]) -> Message:
+        show({"type": "message_start", "message": assistant_message(target.maker, [], "pending")})
         try:
-            if self.journal.exists and (records := [*self._owed, *events]):
-                self.journal.append(records, durable)
-                self._owed = []
-            elif first := next((event["entry"] for event in events if "entry" in event), None):
-                self._create_journal(first, events)
-        except OSError as error:
-            message = f"Cannot write the journal {self.journal.path}: {error.strerror}. Fix that, then send again."
-            self.emit({"type": "fault", "message": message})
-            if not regardless:
-                raise Failure(message) from None
-            self._owed += events
-        for event in events:
-            self.emit(event)
-
-    def emit(self, event: Event) -> None:
-        event = self._apply(event)
-        if event["type"] != "tool_intent":
-            self.publish({**event, "lane": "main"})
-
-    @property
-    def operation(self) -> Operation:
-        """For code that runs only while one is open."""
-        assert self.state["operation"]
-        return self.state["operation"]
-
-    def report(self, event: Event) -> None:
-        """Emit the open operation's progress."""
-        self.emit({**event, "runId": self.operation["id"]})
-
-    def ending(self, kind: str, status: str, problem: str = "") -> Event:
-        event: Event = {"type": f"{kind}_end", "runId": self.operation["id"], "status": status}
-        event |= {"tipId": self.state["tipId"], "endedAt": now_ms()}
-        return {**event, "error": {"message": problem}} if problem else event
-
-    def next_entry(self, fields: Entry, entry_id: str | None = None) -> Event:
-        link: Entry = {"id": entry_id or new_id(), "parentId": self.state["tipId"], "timestamp": now_ms()}
-        return {"type": "entry_added", "entry": {**link, **well_formed(fields)}}
-
-    def next_message(self, message: Message, entry_id: str | None = None) -> Event:
-        return self.next_entry({"type": "message", "message": message}, entry_id)
-
-    def context(self) -> list[Message]:
-        """What the model is to know: this branch, from its last compaction on."""
-        messages: list[Message] = []
-        for shown in self.state["transcript"]:
-            entry = self.entries[shown["id"]]
-            if entry["type"] == "compaction":
-                summary = text_message("user", f"This summary replaces our earlier conversation:\n\n{entry['summary']}")
-                messages += [summary, *entry["retainedTail"]]
-            else:
-                messages.append(entry["message"])
-        return messages
-
-    def this_operation(self) -> Iterator[Message]:
-        """The messages that the open operation has added, newest first. A compaction counts as a user's."""
-        operation = self.state["operation"]
-        for entry in reversed(self.state["transcript"]):
-            if not operation or entry["id"] == operation["fromTipId"]:
-                return
-            yield entry["message"] if "message" in entry else text_message("user", "")
-
-    def unanswered_calls(self) -> list[Block]:
-        answered = set()
-        for message in self.this_operation():
-            if message["role"] != "toolResult":
-                return [call for call in calls_of(message) if call["id"] not in answered]
-            answered.add(message["toolCallId"])
-        return []
-
-    def _create_journal(self, first: Entry, events: Sequence[Event]) -> None:
-        title = " ".join(text_of(first["message"])[:400].split())[:80]
-        header = {"id": self.session_id, "cwd": self.cwd, "createdAt": now_ms(), "title": title}
-        chosen = self.state["configuration"]
-        settings = [config_update(name, chosen[name]) for name in ("model", "thinkingLevel")]
-        self.journal.create(header, [*settings, *events])
-
-    def _mended(self, record: Event) -> Event:
-        """Make a record fit what was read before it, in case a line between them was lost."""
-        if record["type"] in ("run_start", "compaction_start", "navigation_end"):
-            self.state["operation"] = None
-        elif record["type"] == "config_update" and record["property"] == "model":
-            record["value"] = {name: str(record["value"][name]) for name in ("provider", "modelId")}
-        elif entry := record.get("entry"):
-            if entry["id"] in self.entries:
-                raise ValueError("a repeated line")
-            if entry["parentId"] is not None and entry["parentId"] not in self.entries:
-                entry["parentId"] = self.state["tipId"]
-            elif entry["parentId"] != self.state["tipId"]:
-                self._check_out(entry["parentId"])
-        return record
-
-    def _apply(self, event: Event) -> Event:
-        """Returns the event as presentations get it."""
-        match event["type"]:
-            case "entry_added":
-                entry = self.entries[event["entry"]["id"]] = event["entry"]
-                if "message" in entry:
-                    self.call_ids.update(call["id"] for call in calls_of(entry["message"]))
-                event = {**event, "entry": for_the_wire(entry)}
-            case "queue_update":
-                self.input_ids.update(queued["entryId"] for queued in event["queues"])
-            case "tool_intent":
-                self.begun.add(event["toolCallId"])
-        if reduce(self.state, event) == "rebase":
-            self._check_out(event["tipId"])
-        return event
-
-    def _check_out(self, tip: str | None) -> None:
-        branch, entry_id = [], tip
-        while entry_id is not None:
-            branch.append(for_the_wire(entry := self.entries[entry_id]))
-            entry_id = None if entry["type"] == "compaction" else entry["parentId"]
-        self.state["transcript"], self.state["tipId"] = branch[::-1], tip
-
-
-def config_update(name: str, value: object) -> Event:
-    return {"type": "config_update", "property": name, "value": value}
-
-
-# --- Providers ---
-
-CHAT, MESSAGES, RESPONSES = "openai-completions", "anthropic-messages", "openai-responses"
-
-# fmt: off
-BUILT_IN = {  # name, base URL, API, key variable (none for a local server)
-    "anthropic":  ("Anthropic",     "https://api.anthropic.com/v1",   MESSAGES,  "ANTHROPIC_API_KEY"),
-    "openai":     ("OpenAI",        "https://api.openai.com/v1",      RESPONSES, "OPENAI_API_KEY"),
-    "google":     ("Google Gemini", "https://generativelanguage.googleapis.com/v1beta/openai", CHAT, "GEMINI_API_KEY"),
-    "openrouter": ("OpenRouter",    "https://openrouter.ai/api/v1",   CHAT,      "OPENROUTER_API_KEY"),
-    "groq":       ("Groq",          "https://api.groq.com/openai/v1", CHAT,      "GROQ_API_KEY"),
-    "deepseek":   ("DeepSeek",      "https://api.deepseek.com/v1",    CHAT,      "DEEPSEEK_API_KEY"),
-    "mistral":    ("Mistral",       "https://api.mistral.ai/v1",      CHAT,      "MISTRAL_API_KEY"),
-    "xai":        ("xAI",           "https://api.x.ai/v1",            RESPONSES, "XAI_API_KEY"),
-    "ollama":     ("Ollama",        "http://localhost:11434/v1",      CHAT,      ""),
-    "llamacpp":   ("llama.cpp",     "http://localhost:9931/v1",       CHAT,      ""),
-    "lmstudio":   ("LM Studio",     "http://localhost:1234/v1",       CHAT,      ""),
-    "vllm":       ("vLLM",          "http://localhost:8000/v1",       CHAT,      ""),
-}
-DEFAULT_MODELS: dict[str, Json] = {  # So that a key alone is enough to start, with no list fetched.
-    "anthropic":  {"id": "claude-opus-5-5", "contextWindow": 1_000_000, "maxTokens": 128_000, "reasoning": True},
-    "openai":     {"id": "gpt-6.2-sol", "contextWindow": 272_000, "reasoning": True},
-    "google":     {"id": "gemini-3.8-flash", "contextWindow": 1_048_576},
-    "openrouter": {"id": "moonshotai/kimi-k2.7-code", "contextWindow": 262_144},
-    "groq":       {"id": "openai/gpt-oss-120b", "contextWindow": 131_072, "input": ["text"]},
-    "deepseek":   {"id": "deepseek-flash", "contextWindow": 1_000_000},
-    "mistral":    {"id": "mistral-medium-latest", "contextWindow": 262_144},
-    "xai":        {"id": "grok-4.7", "contextWindow": 500_000},
-}
-# fmt: on
-
-# `efforts` maps a thinking level that the provider lacks to one that it has.
-QUIRKS: dict[str, Json] = {
-    "anthropic": {"efforts": {}, "list_query": "?limit=1000"},
-    "openai": {"efforts": {}, "limit_field": "max_completion_tokens", "cache_key": True},
-    "google": {"unsigned_call": {"google": {"thought_signature": "skip_thought_signature_validator"}}},
-    "openrouter": {"efforts": {}, "nested_effort": True, "cache_claude": True, "oauth": True},
-    "groq": {"limit_field": None},  # It counts the limit against the tokens allowed per minute.
-    "deepseek": {"always_reasoning_content": True},
-    "mistral": {
-        "efforts": dict.fromkeys(THINKING_LEVELS, "high"),
-        "short_ids": True,
-        "no_stream_options": True,
-        "no_user_after_tool": True,
-    },
-    "xai": {"cache_key": True},
-    "ollama": {"hint": "Start it with OLLAMA_CONTEXT_LENGTH=64000, or it silently drops the start of long prompts."},
-    "lmstudio": {"loaded_sizes": "/api/v1/models"},
-    "vllm": {"hint": "Start it with --enable-auto-tool-choice and --tool-call-parser NAME."},
-}
-NO_QUIRKS: Json = {"efforts": {"xhigh": "high"}, "limit_field": "max_tokens"}
-
-UNKNOWN_WINDOW, UNKNOWN_LOCAL_WINDOW = 128_000, 32_000  # A wrong guess costs one overflow, which compacts.
-WITHHELD = "[key withheld]"
-
-TEXT, NUMBER = (str, "a string"), (int | float, "a positive number")
-PROVIDER_FIELDS: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(("name", "baseUrl", "api", "apiKey", "key"), TEXT),
-    "timeoutSeconds": NUMBER,
-    "headers": (dict, "an object"),
-    "models": (list, "a list"),
-}
-MODEL_FIELDS: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(("id", "name", "api"), TEXT),
-    **dict.fromkeys(("contextWindow", "maxTokens"), NUMBER),
-    "reasoning": (bool, "true or false"),
-    "input": (list, "a list"),
-}
-
-
-def known_fields(value: object, fields: dict[str, tuple[Any, str]], where: str) -> Json:
-    """The fields of a settings object that mini uses, each checked. Others are left for the programs that do."""
-    if not isinstance(value, dict):
-        raise Failure(f"{where} must be an object.")
-    trimmed = {name: field.strip() if isinstance(field, str) else field for name, field in value.items()}
-    known = {name: field for name, field in trimmed.items() if name in fields and field not in (None, "")}
-    for name, field in known.items():
-        if not isinstance(field, fields[name][0]) or (fields[name] is NUMBER and not 0 < field < 1e9):
-            raise Failure(f"{where}.{name} must be {fields[name][1]}.")
-    return known
-
-
-class JsonFile:
-    """A JSON object in the state folder, which several workers share. It is read again whenever it changes."""
-
-    def __init__(self, name: str) -> None:
-        self.path = state_path(name)
-        self._stamp: object = None
-        self._content: Json = {}
-
-    def read(self) -> Json:
-        try:
-            if (stamp := stamp_of(self.path)) != self._stamp:
-                self._content = self._parse() if stamp else {}
-                self._stamp = stamp
-        except OSError as error:
-            raise Failure(f"Cannot read {self.path}: {error.strerror}.") from None
-        return self._content
-
-    def _parse(self) -> Json:
-        with open(self.path, "rb") as file:
-            text = decode_text(file.read(), self.path)
-        try:
-            content = json.loads(text if text.strip() else "{}")
-        except json.JSONDecodeError as error:
-            position = f"line {error.lineno}, column {error.colno}"
-            raise Failure(f"{self.path} is not valid JSON: {error.msg} at {position}.") from None
-        if not isinstance(content, dict):
-            raise Failure(f"{self.path} must hold a JSON object.")
-        return content
-
-    def put(self, name: str, value: object) -> None:
-        """Set one key, or remove it with None. A file that does not parse is never overwritten."""
-        try:
-            with open(state_path("files.lock"), "w", opener=open_private) as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                self._stamp = "unknown"
-                content = {key: item for key, item in (self.read() | {name: value}).items() if item is not None}
-                replace_file(os.path.realpath(self.path), f"{json.dumps(content, indent=2)}\n".encode(), 0o600)
-        except OSError as error:
-            raise Failure(f"Cannot write {self.path}: {error.strerror}.") from None
-
-
-def expand(value: str) -> str:
-    """A setting is a literal, or `$NAME` for an environment variable."""
-    return os.environ.get(value[1:].strip("{}"), "") if value.startswith("$") else value
-
-
-class Provider:
-    """A built-in row, with the user's models.json and auth.json laid over it."""
-
-    def __init__(self, provider_id: str, declared: Json, saved: Json, listed: list[Json]) -> None:
-        name, url, api, self.variable = BUILT_IN.get(provider_id, (provider_id, "", CHAT, ""))
-        self.id, self.declared, self.saved, self._listed = provider_id, declared, saved, listed
-        self.local = provider_id in BUILT_IN and not self.variable
-        self.name: str = declared.get("name", name)
-        self.api: str = declared.get("api", api)
-        self.url: str = (saved.get("baseUrl") or declared.get("baseUrl", url)).rstrip("/")
-        self.timeout: float = declared.get("timeoutSeconds", 600)
-        same_url = next((other for other, row in BUILT_IN.items() if row[1] == self.url), "")
-        self.quirks = NO_QUIRKS | QUIRKS.get(provider_id, QUIRKS.get(same_url, {}))
-
-    def _keys(self) -> dict[str, str]:
-        """By where they come from, in order of precedence."""
-        keys = self.saved.get("key", ""), expand(self.declared.get("apiKey", "")), os.environ.get(self.variable, "")
-        return dict(zip(("auth.json", "models.json", self.variable), map(str.strip, keys), strict=True))
-
-    def find_key(self) -> tuple[str, str]:
-        """The key, and where it came from; both empty if there is none."""
-        return next(((key, place) for place, key in self._keys().items() if key), ("", ""))
-
-    def _own_headers(self) -> dict[str, str]:
-        return {name: expand(str(value)).strip() for name, value in self.declared.get("headers", {}).items()}
-
-    def secrets(self) -> list[str]:
-        headers = [value for name, value in self._own_headers().items() if re.search("(?i)auth|key|token", name)]
-        return [*self._keys().values(), *(value.removeprefix("Bearer ") for value in headers)]
-
-    @property
-    def needs_key(self) -> bool:
-        return bool(self.variable or self.declared.get("apiKey"))
-
-    @property
-    def configured(self) -> bool:
-        return bool(self.find_key()[0]) if self.needs_key else bool(self.declared or self.saved)
-
-    def models(self) -> dict[str, Json]:
-        """By id: the user's first, then the default, then the fetched list."""
-        merged: dict[str, Json] = {}
-        default = [DEFAULT_MODELS[self.id]] if self.id in DEFAULT_MODELS else []
-        for model in (*self.declared.get("models", ()), *default, *self._listed):
-            merged[model["id"]] = model | merged.get(model["id"], {})
-        return merged
-
-    def window(self, model: Json) -> int:
-        return int(model.get("contextWindow", UNKNOWN_LOCAL_WINDOW if self.local else UNKNOWN_WINDOW))
-
-    def endpoint(self, api: str, path: str) -> str:
-        if not re.match(r"https?://[^/@]+(/|$)", self.url):
-            raise Failure(f"{self.name} needs a baseUrl like https://HOST/v1, in {state_path('models.json')}.")
-        return (self.url.removesuffix("/v1") + "/v1" if api == MESSAGES else self.url) + path
-
-    def headers(self, api: str) -> dict[str, str]:
-        key, place = self.find_key()
-        if self.needs_key and not key:
-            variable = self.declared.get("apiKey", "").strip("${} ") or self.variable
-            raise Failure(f"No API key for {self.name}. Type /login, or set {variable}.")
-        headers = {"anthropic-version": "2023-06-01"} if api == MESSAGES else {}
-        if key:
-            headers |= {"x-api-key": key} if api == MESSAGES else {"Authorization": f"Bearer {key}"}
-        headers |= self._own_headers()
-        for name, value in headers.items():  # Left to urllib, the error would quote the key.
-            if not (value.isascii() and value.isprintable()):
-                what = f"key from {place}" if key and key in value else f"header {name}"
-                raise Failure(f"{self.name}'s {what} holds a line break or a character that is not ASCII.")
-        return headers
-
-
-class Accounts:
-    """Owns the settings files. Every question goes to them afresh, so an edit or another worker's login is seen."""
-
-    def __init__(self) -> None:
-        self.declared, self.auth = JsonFile("models.json"), JsonFile("auth.json")
-        self.settings, self.lists = JsonFile("settings.json"), JsonFile("model-lists.json")
-        self._sources: object = None
-        self._providers: dict[str, Provider] = {}
-
-    def providers(self) -> dict[str, Provider]:
-        """Those of models.json first, in its order."""
-        content, auth, lists = self.declared.read(), self.auth.read(), {}
-        with suppress(Failure):  # Only a cache: a refresh makes it again.
-            lists = self.lists.read()
-        if (content, auth, lists) != self._sources:
-            declared = content.get("providers", content)
-            if not isinstance(declared, dict):
-                raise Failure(f"{self.declared.path}: providers must be an object.")
-            self._providers = {name: self._provider(name, declared, auth, lists) for name in (*declared, *BUILT_IN)}
-            self._sources = content, auth, lists
-        return self._providers
-
-    def _provider(self, name: str, declared: Json, auth: Json, lists: Json) -> Provider:
-        where = f"{self.declared.path}: providers.{name}"
-        own = known_fields(declared.get(name, {}), PROVIDER_FIELDS, where)
-        if "models" in own:
-            own["models"] = [known_fields(m, MODEL_FIELDS, f"{where}.models[{n}]") for n, m in enumerate(own["models"])]
-            if not all(model.get("id") for model in own["models"]):
-                raise Failure(f"{where}.models: every model needs an id.")
-        saved = known_fields(auth.get(name, {}), PROVIDER_FIELDS, f"{self.auth.path}: {name}")
-        return Provider(name, own, saved, lists.get(name, []))
-
-    def provider(self, provider_id: str) -> Provider:
-        providers = self.providers()
-        if provider_id not in providers:
-            raise Failure(f"Unknown provider {provider_id[:80]!r}. The providers are: {', '.join(providers)}.")
-        return providers[provider_id]
-
-    def default_model(self) -> ModelRef:
-        providers, last = self.providers(), self.settings.read().get("model")
-        if isinstance(last, dict) and str(last.get("provider")) in providers and last.get("modelId"):
-            return {"provider": last["provider"], "modelId": str(last["modelId"])}
-        declaring = [provider for provider in providers.values() if provider.declared.get("models")]
-        for provider in declaring + [provider for provider in providers.values() if provider.configured]:
-            if models := provider.models():
-                return {"provider": provider.id, "modelId": next(iter(models))}
-        return NO_MODEL
-
-    def default_level(self, ref: ModelRef) -> str:
-        if (last := self.settings.read().get("thinkingLevel")) in THINKING_LEVELS:
-            return str(last)
-        model = self.provider(ref["provider"]).models().get(ref["modelId"], {}) if ref["provider"] else {}
-        return "medium" if model.get("reasoning") else "off"
-
-    def withhold_keys(self, text: str, shortest: int = 16) -> str:
-        """Short keys are usually placeholders such as "ollama", which would match ordinary text."""
-        with suppress(Failure):
-            self.providers()
-        for provider in self._providers.values():
-            for key in provider.secrets():
-                if len(key) >= shortest:
-                    text = text.replace(key, WITHHELD)
-        return text
-
-
-# --- Model errors ---
-
-MAX_ATTEMPTS = 6
-MAX_RETRY_AFTER_S = 600  # A longer wait is a quota in all but name.
-
-OVERFLOW = (
-    r"prompt (is )?too long|request_too_large|context_length_exceeded|exceeds the (available )?context"
-    r"|maximum (context|prompt) length|input token count.*exceeds|reduce the length of the messages"
-    r"|(greater|longer) than the (model's |maximum )?(context|model) length|exceeds? (the )?context (limit|size)"
-    r"|context (size|length|window) (has been )?exceed|context (the )?overflow|input is too long|model token limit"
-    r"|prompt token count.*exceeds|range of input length"
-)
-OUT_OF_CREDIT = r"insufficient_quota|enforced_spend_limit_reached|limit: 0\b|credit balance is too low"
-BAD_KEY = r"(incorrect|invalid).{0,3}api.key|api.key (is )?(not valid|invalid|expired)|valid api key"
-CLIENT_ERROR_CODE = r"invalid|authenticat|permission|not_found|policy|billing|filter"
-
-
-class ModelError(Failure):
-    """`kind` says what may help: "passing" a retry, "overflow" a compaction, "refused" a plainer request."""
-
-    def __init__(self, message: str, kind: str = "fatal", delay: float = 0, attempts: int = MAX_ATTEMPTS) -> None:
-        super().__init__(message)
-        self.kind, self.delay, self.attempts = kind, delay, attempts
-
-
-def words_in(error: object) -> str:
-    """The provider's own words, from any of the shapes that error bodies take."""
-    if isinstance(error, list) and error:
-        return words_in(error[0])
-    if not isinstance(error, dict):
-        return str(error)
-    inner = next((error[name] for name in ("error", "message", "detail") if error.get(name)), None)
-    cause = error["metadata"].get("raw") if isinstance(error.get("metadata"), dict) else None
-    return (words_in(inner) if inner else json.dumps(error)) + (f": {cause}" if cause else "")
-
-
-def retry_delay(headers: Mapping[str, str], body: str) -> float:
-    import email.utils
-
-    with suppress(KeyError, ValueError):
-        return float(headers["retry-after-ms"]) / 1000
-    with suppress(KeyError, ValueError):
-        return float(headers["retry-after"])
-    with suppress(KeyError, ValueError):
-        return email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
-    return float(hint[1]) if (hint := re.search(r"retry in (\d+(?:\.\d+)?)s", body)) else 0
-
-
-def classify(status: int, body: str, headers: Mapping[str, str], in_stream: bool = False) -> ModelError:
-    words, where = body, "in the stream" if in_stream else f"status {status}"
-    with suppress(*WRONG_SHAPE):
-        words = words_in(json.loads(body))
-    said = f"{' '.join(words.split())[:1000] or 'no explanation'} ({where})."
-    body = re.sub(r'"failed_generation": ?"(\\.|[^"\\])*"', "", body)  # The model's own text, which may say anything.
-
-    def mentions(pattern: str) -> bool:
-        return bool(re.search(pattern, body, re.IGNORECASE))
-
-    if 300 <= status < 400:
-        return ModelError(f"redirected to {headers.get('location')}, and mini follows no redirect. Check the baseUrl.")
-    if mentions(OVERFLOW) or (status == 413 and not mentions("rate_limit")):
-        return ModelError(f"{said} Try /rewind, /new, or a model with a larger context.", "overflow")
-    if status == 402 or mentions(OUT_OF_CREDIT):
-        return ModelError(f"{said} Add credit with the provider, or choose another with /model.")
-    if status in (401, 403) or mentions(BAD_KEY):
-        return ModelError(f"{said} Check the key; /login sets a new one.")
-    # Local servers refuse an image with a 500; Groq reports a malformed call, which is just bad luck, with a 400.
-    passing = (status in (408, 409, 429) or status >= 500 or mentions("tool_use_failed")) and not mentions(
-        "image input"
-    )
-    if not {"true": True, "false": False}.get(headers.get("x-should-retry", ""), passing):
-        if mentions(r"effort|support thinking|thinking\.type"):
-            return ModelError(f"{said} Shift+Tab changes the thinking level.", "refused")
-        return ModelError(f"{said} Check the address and the model's name." if status == 404 else said, "refused")
-    if (delay := retry_delay(headers, body)) > MAX_RETRY_AFTER_S:
-        return ModelError(f"{said} It asks for a wait of {delay / 60:.0f} minutes. Try later, or another /model.")
-    return ModelError(said, "passing", delay)
-
-
-def error_in_stream(event: Json) -> ModelError:
-    """An error inside a 200 response has no status of its own. Unless its code blames the request, it may pass."""
-    error = event["error"] if isinstance(event.get("error"), dict) else event
-    codes = " ".join(str(error.get(name)) for name in ("code", "status_code", "status", "type"))
-    number = re.search(r"\b[45]\d\d\b", codes)
-    status = int(number[0]) if number else 400 if re.search(CLIENT_ERROR_CODE, codes, re.IGNORECASE) else 503
-    return classify(status, json.dumps(event), {}, in_stream=True)
-
-
-def network_error(error: BaseException, url: str) -> ModelError:
-    import ssl
-
-    cause = error.reason if isinstance(getattr(error, "reason", None), Exception) else error  # type: ignore[attr-defined]
-    if isinstance(cause, ssl.SSLCertVerificationError):
-        remedy = "To trust another authority, set SSL_CERT_FILE."
-        return ModelError(f"the certificate of {url} is not trusted: {cause.verify_message}. {remedy}")
-    if isinstance(cause, ConnectionRefusedError):  # Worth waiting for a restart, but not for half a minute.
-        return ModelError(f"connection refused at {url}. Is the server running?", "passing", attempts=4)
-    return ModelError(f"the connection to {url} failed: {getattr(cause, 'strerror', None) or cause}.", "passing")
-
-
-# --- HTTP ---
-
-CONNECT_TIMEOUT_S = 30
-STREAM_INTERVAL_S = 0.05  # Deltas are merged to twenty frames a second, however fast they come.
-
-
-@functools.cache
-def finish_loading() -> None:
-    """The slow imports wait until a presentation has its snapshot, and are then done while the user types."""
-    import urllib.request  # noqa: F401
-
-    gc.freeze()  # The worker starts with the collector off. What is loaded by now is never garbage.
-    gc.enable()
-
-
-@functools.cache
-def tls_context() -> ssl.SSLContext:
-    """Made once and late: loading the authorities takes longer than starting Python. OpenSSL reads SSL_CERT_*."""
-    import ssl
-
-    context = ssl.create_default_context()
-    for variable in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
-        if os.path.isfile(bundle := os.environ.get(variable, "")):
-            context.load_verify_locations(bundle)
-    return context
-
-
-def open_url(url: str, headers: dict[str, str], body: bytes | None, connect: object) -> http.client.HTTPResponse:
-    """urllib with only the handlers that mini wants: a redirect would carry the key to another host."""
-    import http.client
-    import urllib.parse
-    import urllib.request
-
-    def connection(host: str, **_: object) -> http.client.HTTPConnection:
-        secure = request.type == "https"
-        made = http.client.HTTPSConnection(host, context=tls_context()) if secure else http.client.HTTPConnection(host)
-        made._create_connection = connect  # type: ignore[attr-defined]
-        made.send = functools.partial(send, made)  # type: ignore[method-assign]
-        return made
-
-    def send(made: http.client.HTTPConnection, data: bytes) -> None:
-        """A server may refuse a large request and hang up before it has all been sent. Its answer says why."""
-        if not made.sock:
-            made.connect()
-        with suppress(BrokenPipeError, ConnectionResetError):
-            made.sock.sendall(data)
-
-    class Handler(urllib.request.AbstractHTTPHandler):
-        http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
-
-        def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
-            return self.do_open(connection, request)
-
-        https_open = http_open
-
-    request = urllib.request.Request(url, body, {"User-Agent": "mini", "Content-Type": "application/json", **headers})
-    opener = urllib.request.OpenerDirector()
-    opener.add_handler(Handler())
-    opener.add_handler(urllib.request.UnknownHandler())
-    if not re.fullmatch(r"(.+\.)?localhost\.?|127\.[\d.]+|0\.0\.0\.0|::1", urllib.parse.urlsplit(url).hostname or ""):
-        opener.add_handler(urllib.request.ProxyHandler())
-    return cast("http.client.HTTPResponse", opener.open(request))
-
-
-def paced(source: io.BufferedIOBase) -> Iterator[bytes]:
-    """A body as it arrives. When it trickles, the thread wakes once a frame rather than once a token."""
-    while piece := source.read1(1 << 18):
-        yield piece
-        if sys.platform == "linux" and len(piece) < 8192 and not select.select([source], [], [], 0)[0]:
-            hang_up = select.poll()
-            hang_up.register(source, select.POLLRDHUP)  # Only Linux has it.
-            hang_up.poll(1000 * STREAM_INTERVAL_S)  # The server closes after the last byte, which ends this nap.
-
-
-def dechunk(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Undo chunked encoding in bulk. http.client takes a call for each chunk, and each token is a chunk."""
-    buffer, owed = b"", 0
-    for piece in pieces:
-        buffer, at, data = buffer + piece, 0, []
-        while at < len(buffer):
-            if owed:
-                data.append(part := buffer[at : at + owed])
-                at, owed = at + len(part), owed - len(part)
-            elif (end := buffer.find(b"\r\n", at + 1)) < 0:  # The size line; `+ 1` skips the last chunk's CRLF.
-                break
-            elif (owed := int(buffer[at:end].partition(b";")[0], 16)) > 0:
-                at = end + 2
-            else:
-                yield b"".join(data)
-                return
-        buffer = buffer[at:]
-        yield b"".join(data)
-
-
-class Transfer:
-    """One HTTP request. Its thread only moves bytes into `_inbox`; they are looked at on the loop."""
-
-    def __init__(self, loop: Loop, url: str, headers: dict[str, str], body: bytes | None, timeout: float) -> None:
-        self._loop, self._url, self._headers, self._body, self._timeout = loop, url, headers, body, timeout
-        self._inbox: deque[bytes] = deque()
-        self._handle: socket.socket | None = None
-        self._abandoned = False
-
-    async def stream(self, consume: Callable[[bytes], object]) -> None:
-        """Give the body to `consume`, in bursts, until it ends or `consume` returns true."""
-
-        def drain() -> bool:
-            pieces = []
-            while self._inbox:
-                pieces.append(self._inbox.popleft())
-            return bool(pieces and consume(b"".join(pieces)))
-
-        def on_burst() -> None:
-            try:
-                if not self._abandoned and drain():
-                    transferred.resolve(None)
-            except Exception as error:
-                transferred.fail(error)
-
-        finish_loading()  # Here, so that two threads never import the same modules at once.
-        bursts = Throttle(self._loop, STREAM_INTERVAL_S, on_burst)
-        transferred = self._loop.in_thread(lambda: self._transfer(bursts.request))
-        try:
-            broken = await transferred
-            if not drain() and broken:  # A break after the end marker loses nothing.
-                raise broken
-        finally:
-            self._hang_up()
-
-    async def json(self) -> Any:
-        body = bytearray()
-        await self.stream(body.extend)
-        try:
-            return json.loads(body)
-        except ValueError:
-            raise ModelError(f"{self._url} did not answer with JSON.") from None
-
-    def _transfer(self, on_data: Callable[[], None]) -> ModelError | None:
-        import http.client
-
-        try:
-            with open_url(self._url, self._headers, self._body, self._connect) as response:
-                if response.status >= 300:
-                    headers = {name.lower(): value for name, value in response.headers.items()}
-                    return classify(response.status, response.read(1 << 16).decode(errors="replace"), headers)
-                pieces = paced(response.fp) if response.chunked else iter(lambda: response.read1(1 << 18), b"")
-                for piece in dechunk(pieces) if response.chunked else pieces:
-                    self._inbox.append(piece)
-                    if len(self._inbox) == 1:  # Otherwise the loop has been told already.
-                        self._loop.post(on_data)
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            return network_error(error, self._url)
-        return None
-
-    def _connect(self, address: tuple[str, int], *_: object) -> socket.socket:
-        host: Any = address[0].encode() if address[0].isascii() else address[0]  # A str would load the idna codec.
-        connected = socket.create_connection((host, address[1]), min(self._timeout, CONNECT_TIMEOUT_S))
-        connected.settimeout(self._timeout)
-        self._handle = connected.dup()  # TLS takes the original over, and closing a response can block.
-        if self._abandoned:
-            self._hang_up()
-        return connected
-
-    def _hang_up(self) -> None:
-        """Wakes the thread, wherever it waits, and tells the provider to stop generating."""
-        self._abandoned = True
-        if handle := self._handle:
-            with suppress(OSError), handle:
-                handle.shutdown(socket.SHUT_RDWR)
+            reply = await stream_reply(self._loop, target, body, show)
+        except Failure:  # Not on an abort, which keeps the partial message.
+            show({"type": "message_end"})
+            raise
+        show({"type": "message_end"})
+        message = finished_message(target, reply, self._lane.call_ids)
+        totals = self._lane.state["stats"]["usage"]
+        totals = {name: totals.get(name, 0) + count for name, count in message["usage"].items()}
+        self._lane.commit({"type": "usage", "totals": totals})
+        return message
 
 
 # --- Replies ---
@@ -1540,7 +2450,7 @@ def valid_exchange(target: Target, exchange: list[Message], plain: set[str]) -> 
             if images and ("image" in plain or not target.sees_images):
                 images, text = [], f"{text}\n[The image is left out: this model did not accept it.]"
             said: Block = {"type": "text", "text": text if text.strip() else "(only white space)"}
-            results.append(result_message(block, [said, *images], result["isError"]))
+            results.append({**result_message(block, "", result["isError"]), "content": [said, *images]})
         if block["type"] == "toolCall" or block.get("text", "").strip() or ("thinking" in block and "opaque" in block):
             content.append(block)
     if first.get("stopReason") == "error" or all(block["type"] == "thinking" for block in content):
@@ -1643,6 +2553,628 @@ def finished_message(target: Target, reply: Reply, taken_ids: set[str]) -> Messa
     return {**message, "stopReason": "error", "errorMessage": problem}
 
 
+# --- Model errors ---
+
+MAX_ATTEMPTS = 6
+MAX_RETRY_AFTER_S = 600  # A longer wait is a quota in all but name.
+
+OVERFLOW = (
+    r"prompt (is )?too long|request_too_large|context_length_exceeded|exceeds the (available )?context"
+    r"|maximum (context|prompt) length|input token count.*exceeds|reduce the length of the messages"
+    r"|(greater|longer) than the (model's |maximum )?(context|model) length|exceeds? (the )?context (limit|size)"
+    r"|context (size|length|window) (has been )?exceed|context (the )?overflow|input is too long|model token limit"
+    r"|prompt token count.*exceeds|range of input length"
+)
+OUT_OF_CREDIT = r"insufficient_quota|enforced_spend_limit_reached|limit: 0\b|credit balance is too low"
+BAD_KEY = r"(incorrect|invalid).{0,3}api.key|api.key (is )?(not valid|invalid|expired)|valid api key"
+CLIENT_ERROR_CODE = r"invalid|authenticat|permission|not_found|policy|billing|filter"
+
+
+class ModelError(Failure):
+    """`kind` says what may help: "passing" a retry, "overflow" a compaction, "refused" a plainer request."""
+
+    def __init__(self, message: str, kind: str = "fatal", delay: float = 0, attempts: int = MAX_ATTEMPTS) -> None:
+        super().__init__(message)
+        self.kind, self.delay, self.attempts = kind, delay, attempts
+
+
+def words_in(error: object) -> str:
+    """The provider's own words, from any of the shapes that error bodies take."""
+    if isinstance(error, list) and error:
+        return words_in(error[0])
+    if not isinstance(error, dict):
+        return str(error)
+    inner = next((error[name] for name in ("error", "message", "detail") if error.get(name)), None)
+    cause = error["metadata"].get("raw") if isinstance(error.get("metadata"), dict) else None
+    return (words_in(inner) if inner else json.dumps(error)) + (f": {cause}" if cause else "")
+
+
+def retry_delay(headers: Mapping[str, str], body: str) -> float:
+    import email.utils
+
+    with suppress(KeyError, ValueError):
+        return float(headers["retry-after-ms"]) / 1000
+    with suppress(KeyError, ValueError):
+        return float(headers["retry-after"])
+    with suppress(KeyError, ValueError):
+        return email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
+    return float(hint[1]) if (hint := re.search(r"retry in (\d+(?:\.\d+)?)s", body)) else 0
+
+
+def classify(status: int, body: str, headers: Mapping[str, str], in_stream: bool = False) -> ModelError:
+    words, where = body, "in the stream" if in_stream else f"status {status}"
+    with suppress(*WRONG_SHAPE):
+        words = words_in(json.loads(body))
+    said = f"{' '.join(words.split())[:1000] or 'no explanation'} ({where})."
+    body = re.sub(r'"failed_generation": ?"(\\.|[^"\\])*"', "", body)  # The model's own text, which may say anything.
+
+    def mentions(pattern: str) -> bool:
+        return bool(re.search(pattern, body, re.IGNORECASE))
+
+    if 300 <= status < 400:
+        return ModelError(f"redirected to {headers.get('location')}, and mini follows no redirect. Check the baseUrl.")
+    if mentions(OVERFLOW) or (status == 413 and not mentions("rate_limit")):
+        return ModelError(f"{said} Try /rewind, /new, or a model with a larger context.", "overflow")
+    if status == 402 or mentions(OUT_OF_CREDIT):
+        return ModelError(f"{said} Add credit with the provider, or choose another with /model.")
+    if status in (401, 403) or mentions(BAD_KEY):
+        return ModelError(f"{said} Check the key; /login sets a new one.")
+    # Local servers refuse an image with a 500; Groq reports a malformed call, which is just bad luck, with a 400.
+    passing = (status in (408, 409, 429) or status >= 500 or mentions("tool_use_failed")) and not mentions(
+        "image input"
+    )
+    if not {"true": True, "false": False}.get(headers.get("x-should-retry", ""), passing):
+        if mentions(r"effort|support thinking|thinking\.type"):
+            return ModelError(f"{said} Shift+Tab changes the thinking level.", "refused")
+        return ModelError(f"{said} Check the address and the model's name." if status == 404 else said, "refused")
+    if (delay := retry_delay(headers, body)) > MAX_RETRY_AFTER_S:
+        return ModelError(f"{said} It asks for a wait of {delay / 60:.0f} minutes. Try later, or another /model.")
+    return ModelError(said, "passing", delay)
+
+
+def error_in_stream(event: Json) -> ModelError:
+    """An error inside a 200 response has no status of its own. Unless its code blames the request, it may pass."""
+    error = event["error"] if isinstance(event.get("error"), dict) else event
+    codes = " ".join(str(error.get(name)) for name in ("code", "status_code", "status", "type"))
+    number = re.search(r"\b[45]\d\d\b", codes)
+    status = int(number[0]) if number else 400 if re.search(CLIENT_ERROR_CODE, codes, re.IGNORECASE) else 503
+    return classify(status, json.dumps(event), {}, in_stream=True)
+
+
+def network_error(error: BaseException, url: str) -> ModelError:
+    import ssl
+
+    cause = error.reason if isinstance(getattr(error, "reason", None), Exception) else error  # type: ignore[attr-defined]
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        remedy = "To trust another authority, set SSL_CERT_FILE."
+        return ModelError(f"the certificate of {url} is not trusted: {cause.verify_message}. {remedy}")
+    if isinstance(cause, ConnectionRefusedError):  # Worth waiting for a restart, but not for half a minute.
+        return ModelError(f"connection refused at {url}. Is the server running?", "passing", attempts=4)
+    return ModelError(f"the connection to {url} failed: {getattr(cause, 'strerror', None) or cause}.", "passing")
+
+
+# --- HTTP ---
+
+CONNECT_TIMEOUT_S = 30
+STREAM_INTERVAL_S = 0.05  # Deltas are merged to twenty frames a second, however fast they come.
+
+
+def finish_loading() -> None:
+    import urllib.request  # noqa: F401
+
+
+@functools.cache
+def tls_context() -> ssl.SSLContext:
+    """Made once and late: loading the authorities takes longer than starting Python. OpenSSL reads SSL_CERT_*."""
+    import ssl
+
+    context = ssl.create_default_context()
+    for variable in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        if os.path.isfile(bundle := os.environ.get(variable, "")):
+            context.load_verify_locations(bundle)
+    return context
+
+
+def open_url(url: str, headers: dict[str, str], body: bytes | None, connect: object) -> http.client.HTTPResponse:
+    """urllib with only the handlers that mini wants: a redirect would carry the key to another host."""
+    import http.client
+    import urllib.parse
+    import urllib.request
+
+    def connection(host: str, **_: object) -> http.client.HTTPConnection:
+        secure = request.type == "https"
+        made = http.client.HTTPSConnection(host, context=tls_context()) if secure else http.client.HTTPConnection(host)
+        made._create_connection = connect  # type: ignore[attr-defined]
+        made.send = functools.partial(send, made)  # type: ignore[method-assign]
+        return made
+
+    def send(made: http.client.HTTPConnection, data: bytes) -> None:
+        """A server may refuse a large request and hang up before it has all been sent. Its answer says why."""
+        if not made.sock:
+            made.connect()
+        with suppress(BrokenPipeError, ConnectionResetError):
+            made.sock.sendall(data)
+
+    class Handler(urllib.request.AbstractHTTPHandler):
+        http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
+
+        def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
+            return self.do_open(connection, request)
+
+        https_open = http_open
+
+    request = urllib.request.Request(url, body, {"User-Agent": "mini", "Content-Type": "application/json", **headers})
+    opener = urllib.request.OpenerDirector()
+    opener.add_handler(Handler())
+    opener.add_handler(urllib.request.UnknownHandler())
+    if not re.fullmatch(r"(.+\.)?localhost\.?|127\.[\d.]+|0\.0\.0\.0|::1", urllib.parse.urlsplit(url).hostname or ""):
+        opener.add_handler(urllib.request.ProxyHandler())
+    return cast("http.client.HTTPResponse", opener.open(request))
+
+
+class Transfer:
+    """One HTTP request. Its thread only moves bytes into `_inbox`; they are looked at on the loop."""
+
+    def __init__(self, loop: Loop, url: str, headers: dict[str, str], body: bytes | None, timeout: float) -> None:
+        self._loop, self._url, self._headers, self._body, self._timeout = loop, url, headers, body, timeout
+        self._inbox: deque[bytes] = deque()
+        self._handle: socket.socket | None = None
+        self._abandoned = False
+
+    async def stream(self, consume: Callable[[bytes], object]) -> None:
+        """Give the body to `consume`, in bursts, until it ends or `consume` returns true."""
+
+        def drain() -> bool:
+            pieces = []
+            while self._inbox:
+                pieces.append(self._inbox.popleft())
+            return bool(pieces and consume(b"".join(pieces)))
+
+        def on_burst() -> None:
+            try:
+                if not self._abandoned and drain():
+                    transferred.resolve(None)
+            except Exception as error:
+                transferred.fail(error)
+
+        finish_loading()  # Here, so that two threads never import the same modules at once.
+        bursts = Throttle(self._loop, STREAM_INTERVAL_S, on_burst)
+        transferred = self._loop.in_thread(lambda: self._transfer(bursts.request))
+        try:
+            broken = await transferred
+            if not drain() and broken:  # A break after the end marker loses nothing.
+                raise broken
+        finally:
+            self._hang_up()
+
+    async def json(self) -> Any:
+        body = bytearray()
+        await self.stream(body.extend)
+        try:
+            return json.loads(body)
+        except ValueError:
+            raise ModelError(f"{self._url} did not answer with JSON.") from None
+
+    def _transfer(self, on_data: Callable[[], None]) -> ModelError | None:
+        import http.client
+
+        try:
+            with open_url(self._url, self._headers, self._body, self._connect) as response:
+                if response.status >= 300:
+                    headers = {name.lower(): value for name, value in response.headers.items()}
+                    return classify(response.status, response.read(1 << 16).decode(errors="replace"), headers)
+                for piece in iter(lambda: response.read1(1 << 18), b""):
+                    self._inbox.append(piece)
+                    if len(self._inbox) == 1:  # Otherwise the loop has been told already.
+                        self._loop.post(on_data)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            return network_error(error, self._url)
+        return None
+
+    def _connect(self, address: tuple[str, int], *_: object) -> socket.socket:
+        host: Any = address[0].encode() if address[0].isascii() else address[0]  # A str would load the idna codec.
+        connected = socket.create_connection((host, address[1]), min(self._timeout, CONNECT_TIMEOUT_S))
+        connected.settimeout(self._timeout)
+        self._handle = connected.dup()  # TLS takes the original over, and closing a response can block.
+        if self._abandoned:
+            self._hang_up()
+        return connected
+
+    def _hang_up(self) -> None:
+        """Wakes the thread, wherever it waits, and tells the provider to stop generating."""
+        self._abandoned = True
+        if handle := self._handle:
+            with suppress(OSError), handle:
+                handle.shutdown(socket.SHUT_RDWR)
+
+
+# --- Providers ---
+
+
+# fmt: off
+BUILT_IN = {  # name, base URL, API, key variable (none for a local server)
+    "anthropic":  ("Anthropic",     "https://api.anthropic.com/v1",   MESSAGES,  "ANTHROPIC_API_KEY"),
+    "openai":     ("OpenAI",        "https://api.openai.com/v1",      RESPONSES, "OPENAI_API_KEY"),
+    "google":     ("Google Gemini", "https://generativelanguage.googleapis.com/v1beta/openai", CHAT, "GEMINI_API_KEY"),
+    "openrouter": ("OpenRouter",    "https://openrouter.ai/api/v1",   CHAT,      "OPENROUTER_API_KEY"),
+    "groq":       ("Groq",          "https://api.groq.com/openai/v1", CHAT,      "GROQ_API_KEY"),
+    "deepseek":   ("DeepSeek",      "https://api.deepseek.com/v1",    CHAT,      "DEEPSEEK_API_KEY"),
+    "mistral":    ("Mistral",       "https://api.mistral.ai/v1",      CHAT,      "MISTRAL_API_KEY"),
+    "xai":        ("xAI",           "https://api.x.ai/v1",            RESPONSES, "XAI_API_KEY"),
+    "ollama":     ("Ollama",        "http://localhost:11434/v1",      CHAT,      ""),
+    "llamacpp":   ("llama.cpp",     "http://localhost:9931/v1",       CHAT,      ""),
+    "lmstudio":   ("LM Studio",     "http://localhost:1234/v1",       CHAT,      ""),
+    "vllm":       ("vLLM",          "http://localhost:8000/v1",       CHAT,      ""),
+}
+DEFAULT_MODELS: dict[str, Json] = {  # So that a key alone is enough to start, with no list fetched.
+    "anthropic":  {"id": "claude-opus-5-5", "contextWindow": 1_000_000, "maxTokens": 128_000, "reasoning": True},
+    "openai":     {"id": "gpt-6.2-sol", "contextWindow": 272_000, "reasoning": True},
+    "google":     {"id": "gemini-3.8-flash", "contextWindow": 1_048_576},
+    "openrouter": {"id": "moonshotai/kimi-k2.7-code", "contextWindow": 262_144},
+    "groq":       {"id": "openai/gpt-oss-120b", "contextWindow": 131_072, "input": ["text"]},
+    "deepseek":   {"id": "deepseek-flash", "contextWindow": 1_000_000},
+    "mistral":    {"id": "mistral-medium-latest", "contextWindow": 262_144},
+    "xai":        {"id": "grok-4.7", "contextWindow": 500_000},
+}
+# fmt: on
+
+# `efforts` maps a thinking level that the provider lacks to one that it has.
+QUIRKS: dict[str, Json] = {
+    "anthropic": {"efforts": {}, "list_query": "?limit=1000"},
+    "openai": {"efforts": {}, "limit_field": "max_completion_tokens", "cache_key": True},
+    "google": {"unsigned_call": {"google": {"thought_signature": "skip_thought_signature_validator"}}},
+    "openrouter": {"efforts": {}, "nested_effort": True, "cache_claude": True, "oauth": True},
+    "groq": {"limit_field": None},  # It counts the limit against the tokens allowed per minute.
+    "deepseek": {"always_reasoning_content": True},
+    "mistral": {
+        "efforts": dict.fromkeys(THINKING_LEVELS, "high"),
+        "short_ids": True,
+        "no_stream_options": True,
+        "no_user_after_tool": True,
+    },
+    "xai": {"cache_key": True},
+    "ollama": {"hint": "Start it with OLLAMA_CONTEXT_LENGTH=64000, or it silently drops the start of long prompts."},
+    "lmstudio": {"loaded_sizes": "/api/v1/models"},
+    "vllm": {"hint": "Start it with --enable-auto-tool-choice and --tool-call-parser NAME."},
+}
+NO_QUIRKS: Json = {"efforts": {"xhigh": "high"}, "limit_field": "max_tokens"}
+
+UNKNOWN_WINDOW, UNKNOWN_LOCAL_WINDOW = 128_000, 32_000  # A wrong guess costs one overflow, which compacts.
+WITHHELD = "[key withheld]"
+
+TEXT, NUMBER = (str, "a string"), (int | float, "a positive number")
+PROVIDER_FIELDS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("name", "baseUrl", "api", "apiKey", "key"), TEXT),
+    "timeoutSeconds": NUMBER,
+    "headers": (dict, "an object"),
+    "models": (list, "a list"),
+}
+MODEL_FIELDS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("id", "name", "api"), TEXT),
+    **dict.fromkeys(("contextWindow", "maxTokens"), NUMBER),
+    "reasoning": (bool, "true or false"),
+    "input": (list, "a list"),
+}
+
+
+def known_fields(value: object, fields: dict[str, tuple[Any, str]], where: str) -> Json:
+    """The fields of a settings object that mini uses, each checked. Others are left for the programs that do."""
+    if not isinstance(value, dict):
+        raise Failure(f"{where} must be an object.")
+    trimmed = {name: field.strip() if isinstance(field, str) else field for name, field in value.items()}
+    known = {name: field for name, field in trimmed.items() if name in fields and field not in (None, "")}
+    for name, field in known.items():
+        if not isinstance(field, fields[name][0]) or (fields[name] is NUMBER and not 0 < field < 1e9):
+            raise Failure(f"{where}.{name} must be {fields[name][1]}.")
+    return known
+
+
+class JsonFile:
+    """A JSON object in the state folder, which several workers share. It is read again whenever it changes."""
+
+    def __init__(self, name: str) -> None:
+        self.path = state_path(name)
+        self._stamp: object = None
+        self._content: Json = {}
+
+    def read(self) -> Json:
+        try:
+            if (stamp := stamp_of(self.path)) != self._stamp:
+                self._content = self._parse() if stamp else {}
+                self._stamp = stamp
+        except OSError as error:
+            raise Failure(f"Cannot read {self.path}: {error.strerror}.") from None
+        return self._content
+
+    def _parse(self) -> Json:
+        with open(self.path, "rb") as file:
+            text = decode_text(file.read(), self.path)
+        try:
+            content = json.loads(text if text.strip() else "{}")
+        except json.JSONDecodeError as error:
+            position = f"line {error.lineno}, column {error.colno}"
+            raise Failure(f"{self.path} is not valid JSON: {error.msg} at {position}.") from None
+        if not isinstance(content, dict):
+            raise Failure(f"{self.path} must hold a JSON object.")
+        return content
+
+    def put(self, name: str, value: object) -> None:
+        """Set one key, or remove it with None. A file that does not parse is never overwritten."""
+        try:
+            with open(state_path("files.lock"), "w", opener=open_private) as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                self._stamp = "unknown"
+                content = {key: item for key, item in (self.read() | {name: value}).items() if item is not None}
+                replace_file(os.path.realpath(self.path), f"{json.dumps(content, indent=2)}\n".encode(), 0o600)
+        except OSError as error:
+            raise Failure(f"Cannot write {self.path}: {error.strerror}.") from None
+
+
+def expand(value: str) -> str:
+    """A setting is a literal, or `$NAME` for an environment variable."""
+    return os.environ.get(value[1:].strip("{}"), "") if value.startswith("$") else value
+
+
+class Provider:
+    """A built-in row, with the user's models.json and auth.json laid over it."""
+
+    def __init__(self, provider_id: str, declared: Json, saved: Json, listed: list[Json]) -> None:
+        name, url, api, self.variable = BUILT_IN.get(provider_id, (provider_id, "", CHAT, ""))
+        self.id, self.declared, self.saved, self._listed = provider_id, declared, saved, listed
+        self.local = provider_id in BUILT_IN and not self.variable
+        self.name: str = declared.get("name", name)
+        self.api: str = declared.get("api", api)
+        self.url: str = (saved.get("baseUrl") or declared.get("baseUrl", url)).rstrip("/")
+        self.timeout: float = declared.get("timeoutSeconds", 600)
+        same_url = next((other for other, row in BUILT_IN.items() if row[1] == self.url), "")
+        self.quirks = NO_QUIRKS | QUIRKS.get(provider_id, QUIRKS.get(same_url, {}))
+
+    def _keys(self) -> dict[str, str]:
+        """By where they come from, in order of precedence."""
+        keys = self.saved.get("key", ""), expand(self.declared.get("apiKey", "")), os.environ.get(self.variable, "")
+        return dict(zip(("auth.json", "models.json", self.variable), map(str.strip, keys), strict=True))
+
+    def find_key(self) -> tuple[str, str]:
+        """The key, and where it came from; both empty if there is none."""
+        return next(((key, place) for place, key in self._keys().items() if key), ("", ""))
+
+    def _own_headers(self) -> dict[str, str]:
+        return {name: expand(str(value)).strip() for name, value in self.declared.get("headers", {}).items()}
+
+    def secrets(self) -> list[str]:
+        headers = [value for name, value in self._own_headers().items() if re.search("(?i)auth|key|token", name)]
+        return [*self._keys().values(), *(value.removeprefix("Bearer ") for value in headers)]
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.variable or self.declared.get("apiKey"))
+
+    @property
+    def configured(self) -> bool:
+        return bool(self.find_key()[0]) if self.needs_key else bool(self.declared or self.saved)
+
+    def models(self) -> dict[str, Json]:
+        """By id: the user's first, then the default, then the fetched list."""
+        merged: dict[str, Json] = {}
+        default = [DEFAULT_MODELS[self.id]] if self.id in DEFAULT_MODELS else []
+        for model in (*self.declared.get("models", ()), *default, *self._listed):
+            merged[model["id"]] = model | merged.get(model["id"], {})
+        return merged
+
+    def window(self, model: Json) -> int:
+        return int(model.get("contextWindow", UNKNOWN_LOCAL_WINDOW if self.local else UNKNOWN_WINDOW))
+
+    def endpoint(self, api: str, path: str) -> str:
+        if not re.match(r"https?://[^/@]+(/|$)", self.url):
+            raise Failure(f"{self.name} needs a baseUrl like https://HOST/v1, in {state_path('models.json')}.")
+        return (self.url.removesuffix("/v1") + "/v1" if api == MESSAGES else self.url) + path
+
+    def headers(self, api: str) -> dict[str, str]:
+        key, place = self.find_key()
+        if self.needs_key and not key:
+            variable = self.declared.get("apiKey", "").strip("${} ") or self.variable
+            raise Failure(f"No API key for {self.name}. Type /login, or set {variable}.")
+        headers = {"anthropic-version": "2023-06-01"} if api == MESSAGES else {}
+        if key:
+            headers |= {"x-api-key": key} if api == MESSAGES else {"Authorization": f"Bearer {key}"}
+        headers |= self._own_headers()
+        for name, value in headers.items():  # Left to urllib, the error would quote the key.
+            if not (value.isascii() and value.isprintable()):
+                what = f"key from {place}" if key and key in value else f"header {name}"
+                raise Failure(f"{self.name}'s {what} holds a line break or a character that is not ASCII.")
+        return headers
+
+
+class Accounts:
+    """Owns the settings files. Every question goes to them afresh, so an edit or another worker's login is seen."""
+
+    def __init__(self) -> None:
+        self.declared, self.auth = JsonFile("models.json"), JsonFile("auth.json")
+        self.settings, self.lists = JsonFile("settings.json"), JsonFile("model-lists.json")
+        self._sources: object = None
+        self._providers: dict[str, Provider] = {}
+
+    def providers(self) -> dict[str, Provider]:
+        """Those of models.json first, in its order."""
+        content, auth, lists = self.declared.read(), self.auth.read(), {}
+        with suppress(Failure):  # Only a cache: a refresh makes it again.
+            lists = self.lists.read()
+        if (content, auth, lists) != self._sources:
+            declared = content.get("providers", content)
+            if not isinstance(declared, dict):
+                raise Failure(f"{self.declared.path}: providers must be an object.")
+            self._providers = {name: self._provider(name, declared, auth, lists) for name in (*declared, *BUILT_IN)}
+            self._sources = content, auth, lists
+        return self._providers
+
+    def _provider(self, name: str, declared: Json, auth: Json, lists: Json) -> Provider:
+        where = f"{self.declared.path}: providers.{name}"
+        own = known_fields(declared.get(name, {}), PROVIDER_FIELDS, where)
+        if "models" in own:
+            own["models"] = [known_fields(m, MODEL_FIELDS, f"{where}.models[{n}]") for n, m in enumerate(own["models"])]
+            if not all(model.get("id") for model in own["models"]):
+                raise Failure(f"{where}.models: every model needs an id.")
+        saved = known_fields(auth.get(name, {}), PROVIDER_FIELDS, f"{self.auth.path}: {name}")
+        return Provider(name, own, saved, lists.get(name, []))
+
+    def provider(self, provider_id: str) -> Provider:
+        providers = self.providers()
+        if provider_id not in providers:
+            raise Failure(f"Unknown provider {provider_id[:80]!r}. The providers are: {', '.join(providers)}.")
+        return providers[provider_id]
+
+    def default_model(self) -> ModelRef:
+        providers, last = self.providers(), self.settings.read().get("model")
+        if isinstance(last, dict) and str(last.get("provider")) in providers and last.get("modelId"):
+            return {"provider": last["provider"], "modelId": str(last["modelId"])}
+        declaring = [provider for provider in providers.values() if provider.declared.get("models")]
+        for provider in declaring + [provider for provider in providers.values() if provider.configured]:
+            if models := provider.models():
+                return {"provider": provider.id, "modelId": next(iter(models))}
+        return NO_MODEL
+
+    def default_level(self, ref: ModelRef) -> str:
+        if (last := self.settings.read().get("thinkingLevel")) in THINKING_LEVELS:
+            return str(last)
+        model = self.provider(ref["provider"]).models().get(ref["modelId"], {}) if ref["provider"] else {}
+        return "medium" if model.get("reasoning") else "off"
+
+    def withhold_keys(self, text: str, shortest: int = 16) -> str:
+        """Short keys are usually placeholders such as "ollama", which would match ordinary text."""
+        with suppress(Failure):
+            self.providers()
+        for provider in self._providers.values():
+            for key in provider.secrets():
+                if len(key) >= shortest:
+                    text = text.replace(key, WITHHELD)
+        return text
+
+
+# --- The models service ---
+
+
+class ModelsService:
+    """`models`: the catalog, the choice of model, and the logins in progress."""
+
+    def __init__(self, loop: Loop, peer: Peer, accounts: Accounts, lane: Lane) -> None:
+        self._loop = loop
+        self._peer = peer
+        self._accounts = accounts
+        self._lane = lane
+        self._dialogs: list[LoginPrompts] = []
+        self._refreshes = 0
+
+    def choose_model(self, model: ModelRef, keep_default: bool) -> None:
+        if not 0 < len(model["modelId"]) <= 500:
+            raise Failure("A model's id has 1 to 500 characters.")
+        chosen: ModelRef = {"provider": self._accounts.provider(model["provider"]).id, "modelId": model["modelId"]}
+        self._lane.commit(model_update(chosen))
+        with suppress(Failure):  # Until a level has been chosen, it follows the model.
+            if "thinkingLevel" not in self._accounts.settings.read():
+                self._lane.commit(level_update(self._accounts.default_level(chosen)))
+        if not keep_default:
+            self._accounts.settings.put("model", chosen)
+
+    def choose_level(self, level: str) -> None:
+        if level not in THINKING_LEVELS:
+            raise Failure(f"The thinking levels are {', '.join(THINKING_LEVELS)}.")
+        self._lane.commit(level_update(level))
+        self._accounts.settings.put("thinkingLevel", level)
+
+    def adopt_default(self) -> None:
+        """A lane with no model takes the default as soon as there is one."""
+        if self._lane.state["configuration"]["model"] != NO_MODEL:
+            return
+        with suppress(Failure):  # A broken settings file must not lock anyone out of a session. The state names it.
+            model = self._accounts.default_model()
+            if model != NO_MODEL:
+                self._lane.commit(model_update(model), level_update(self._accounts.default_level(model)))
+
+    def state(self) -> ModelsState:
+        state: ModelsState = {"models": [], "accounts": [], "refreshing": self._refreshes > 0}
+        try:
+            for provider in self._accounts.providers().values():
+                account = {"id": provider.id, "name": provider.name, "configured": provider.configured}
+                account |= {"interactive": True, "local": provider.local, "stored": bool(provider.saved)}
+                account |= present(source=provider.find_key()[1])
+                kinds = ("api_key", "oauth") if provider.quirks.get("oauth") else ("api_key",)
+                state["accounts"] += [account | {"authType": kind} for kind in kinds]
+                for name, model in provider.models().items() if provider.configured else ():
+                    ref = {"provider": provider.id, "modelId": name}
+                    state["models"].append(
+                        ref | {"name": model.get("name", name), "contextWindow": provider.window(model)}
+                    )
+            self._accounts.settings.read()
+        except Failure as error:
+            state["error"] = str(error)
+        return state
+
+    def _publish(self) -> None:
+        self.adopt_default()
+        self._peer.send(MODELS.event({"type": "state", "state": self.state()}))
+
+    @command
+    async def refresh(self) -> None:
+        providers = [provider for provider in self._accounts.providers().values() if provider.configured]
+        problems: list[Future[str]] = [Future() for _ in providers]
+        self._refreshes += 1
+        self._publish()
+        tasks = [self._loop.spawn(self._refresh(*pair)) for pair in zip(providers, problems, strict=True)]
+        try:
+            if found := " ".join([await problem for problem in problems]).strip():
+                raise Failure(found)
+        finally:
+            for task in tasks:
+                task.cancel()
+            self._refreshes -= 1
+            self._publish()
+
+    async def _refresh(self, provider: Provider, problem: Future[str]) -> None:
+        try:
+            self._store_list(provider, await fetch_models(self._loop, provider))
+            problem.resolve("")
+        except Failure as error:
+            problem.resolve(self._accounts.withhold_keys(str(error), shortest=7))
+
+    def _store_list(self, provider: Provider, models: list[Json] | None) -> None:
+        try:
+            self._accounts.lists.read()
+        except Failure:
+            os.unlink(self._accounts.lists.path)
+        self._accounts.lists.put(provider.id, models)
+
+    @command
+    async def login(self, provider_id: str, auth_type: str, *, caller: str | None = None) -> None:
+        provider, dialog = self._accounts.provider(provider_id), LoginPrompts(self._peer, caller)
+        ways = {"api_key": login_with_address if provider.local else login_with_key}
+        ways |= {"oauth": login_with_browser} if provider.quirks.get("oauth") else {}
+        if auth_type not in ways:
+            raise Failure(f"{provider.name} has no {auth_type[:40]!r} login; it has {' and '.join(ways)}.")
+        self._dialogs.append(dialog)
+        try:
+            saved = await ways[auth_type](self._loop, provider, dialog)
+        finally:
+            self._dialogs.remove(dialog)
+        if provider.local:  # It has no default model, and its list is the proof that the address is right.
+            if not (models := await fetch_models(self._loop, Provider(provider.id, provider.declared, saved, []))):
+                raise Failure(f"{provider.name} is running, but has no model. Load one, then log in again.")
+            self._store_list(provider, models)
+        self._accounts.auth.put(provider.id, saved)
+        self._publish()
+
+    @command
+    async def logout(self, provider_id: str) -> None:
+        provider = self._accounts.provider(provider_id)
+        if provider.saved:
+            self._accounts.auth.put(provider.id, None)
+        self._publish()
+
+    async def authReply(self, request_id: str, answer: str | None, *, caller: str | None = None) -> None:
+        for dialog in self._dialogs:
+            if (dialog.request_id, dialog.caller) == (request_id, caller):
+                return dialog.answer.resolve(answer)
+
+
 # --- Login ---
 
 LIST_TIMEOUT_S = 20
@@ -1675,8 +3207,8 @@ async def fetch_models(loop: Loop, provider: Provider) -> list[Json]:
 class LoginPrompts:
     """One login's questions and notices. They are addressed to its caller, and only that caller can answer."""
 
-    def __init__(self, peer: Peer) -> None:
-        self._peer, self.caller = peer, peer.caller
+    def __init__(self, peer: Peer, caller: str | None) -> None:
+        self._peer, self.caller = peer, caller
         self.request_id = ""
         self.answer: Future[str | None] = Future()
 
@@ -1749,8 +3281,11 @@ class Callback:
 
     def _accept(self) -> None:
         with suppress(OSError):
-            self._visitors.append(visitor := Connection.over(self._loop, self._listener.accept()[0]))
-            visitor.on_line = lambda line: self._serve(visitor, line.decode(errors="replace"))
+            ends = ends_of(self._listener.accept()[0])
+            visitor = Connection(
+                self._loop, ends, lambda line: self._serve(visitor, line.decode(errors="replace")), lambda reason: None
+            )
+            self._visitors.append(visitor)
 
     def _serve(self, visitor: Connection, request_line: str) -> None:
         found = re.match(rf"GET ({self._path}\?(\S*&)?code=\S+)", request_line)
@@ -1766,1315 +3301,3 @@ class Callback:
         self._listener.close()
         for visitor in self._visitors:
             visitor.close("came too late")
-
-
-# --- File tools ---
-
-MAX_RESULT_LINES, MAX_RESULT_BYTES = 2000, 49_000  # With its note, a result stays under 50 KB.
-MAX_IMAGE_BYTES = 3 << 20
-MAX_EDIT_BYTES = 256 << 20
-DIFF_CONTEXT_LINES, MAX_DIFF_LINES = 2, 400
-IMAGE_TYPES = {rb"\x89PNG\r\n": "png", rb"\xff\xd8\xff": "jpeg", rb"GIF8[79]a": "gif", rb"(?s)RIFF....WEBP": "webp"}
-
-if TYPE_CHECKING:
-    Splice = tuple[int, int, str]  # The start and end of some text, and what takes its place.
-
-
-class Result(NamedTuple):
-    """What a tool gives back. A tool that fails raises Failure."""
-
-    text: str
-    image: Block | None = None
-    details: Json | None = None
-
-
-class TextFile:
-    """A whole file as text that encodes back to the very same bytes, even those that are invalid."""
-
-    def __init__(self, path: str, name: str) -> None:
-        if require_file(path, name).st_size > MAX_EDIT_BYTES:
-            raise Failure(f"{name} is over 256 MiB. Change it with bash.")
-        with open(path, "rb") as file:
-            data = file.read()
-        self.mark, self.codec = sniff(data, name)
-        self._errors = "surrogateescape" if self.codec == "utf-8" else "surrogatepass"
-        self.text = str(memoryview(data)[len(self.mark) :], self.codec, self._errors)
-
-    def encode(self, text: str) -> bytes:
-        return self.mark + text.encode(self.codec, self._errors)
-
-    @property
-    def has_invalid_bytes(self) -> bool:
-        return not self.text.isascii() and bool(re.search("[\ud800-\udfff]", self.text))
-
-    @property
-    def is_legacy_encoded(self) -> bool:
-        """It has bytes above 127, and none of them are UTF-8."""
-        return not self.mark and self.has_invalid_bytes and not re.search("[^\0-\x7f\udc80-\udcff]", self.text)
-
-
-def require_file(path: str, name: str) -> os.stat_result:
-    """Checked before opening, which on a pipe or a device could block for ever."""
-    status = os.stat(path)
-    if stat.S_ISDIR(status.st_mode):
-        raise Failure(f"{name} is a directory. List it with bash.")
-    if not stat.S_ISREG(status.st_mode):
-        raise Failure(f"{name} is a device, pipe or socket, not a file.")
-    return status
-
-
-def read_image(data: bytes, kind: str, name: str) -> Result:
-    import base64
-
-    if len(data) > MAX_IMAGE_BYTES:
-        raise Failure(f"{name} is an image of over 3 MB. Make a smaller copy with bash, and read that.")
-    image: Block = {"type": "image", "data": base64.b64encode(data).decode(), "mimeType": f"image/{kind}"}
-    return Result(f"{name}: a {kind} image of {len(data)} bytes.", image)
-
-
-def read_lines(file: io.TextIOWrapper, first: int, limit: int) -> Result:
-    """A page of lines, and how to get the next. Memory stays bounded, however long the file or its lines."""
-    line_number, text = 1, ""
-    while line_number < first:
-        if not (text := file.read(1 << 18)):
-            break
-        skipped = min(text.count("\n"), first - line_number)
-        line_number += skipped
-        text = text.split("\n", skipped)[-1] if line_number == first else ""
-    text = text[: MAX_RESULT_BYTES + 1] + file.read(max(0, MAX_RESULT_BYTES + 1 - len(text)))
-    if not text and first > 1:
-        raise Failure(f"offset {first} is past the end: the file has {line_number - 1} complete lines.")
-    fitting = text.encode()[:MAX_RESULT_BYTES].decode(errors="ignore")
-    whole, fitting = fitting == text, unify_line_ends(fitting)
-    *lines, rest = fitting.split("\n", limit)
-    if whole and (not rest or len(lines) < limit):
-        return Result(fitting or "(empty file)", details={"lines": len(lines) + bool(rest)})
-    if not lines:
-        remedy = f"Use bash for the rest of it (cut -c), or offset={first + 1} for the next line."
-        return Result(f"{rest}\n[Line {first} is cut here. {remedy}]", details={"lines": 1})
-    last = first + len(lines) - 1
-    note = f"[Lines {first}-{last} shown. Continue with offset={last + 1}.]"
-    return Result("\n".join([*lines, note]), details={"lines": len(lines)})
-
-
-def ends_lines_with_cr(head: str) -> bool:
-    """Only in a file from a classic Mac. In any other, a lone CR is part of its line."""
-    return "\r" in head[:2000] and "\n" not in head[:2000]
-
-
-def unify_line_ends(text: str, lone_cr: bool = False) -> str:
-    text = text.replace("\r\n", "\n") if "\r" in text else text
-    return text.replace("\r", "\n") if lone_cr else text
-
-
-def locate(text: str, edits: list[Json]) -> list[Splice]:
-    """Where each edit applies in `text`, whose line ends are all \\n. Raises unless every one is certain."""
-    splices = []
-    for number, edit in enumerate(edits):
-        old, which = unify_line_ends(edit["oldText"]), f"edits[{number}].oldText"
-        if not old and text:
-            raise Failure(f"{which} is empty. Quote the text to replace, or use write.")
-        if (start := text.find(old)) < 0:
-            raise Failure(f"{which} is not in the file. {closest(text, old)}")
-        if (again := text.find(old, start + 1)) >= 0:
-            lines = " and ".join(str(text.count("\n", 0, at) + 1) for at in (start, again))
-            raise Failure(f"{which} matches more than once (lines {lines}). Add nearby text to make it unique.")
-        splices.append((start, start + len(old), unify_line_ends(edit["newText"])))
-    splices.sort()
-    if any(before[1] > after[0] or before == after for before, after in itertools.pairwise(splices)):
-        raise Failure("Two edits overlap. Merge them into one.")
-    return splices
-
-
-def closest(text: str, old: str) -> str:
-    """Show the place that shares the longest start or end with `old`."""
-    import bisect
-
-    if WITHHELD in old or "\ufffd" in old:
-        return f"{WITHHELD} and \ufffd stand for bytes that cannot be shown. Match only the text beside them."
-    old = old.strip()
-    sizes = range(1, min(len(old), 400) + 1)
-    head = old[: bisect.bisect(sizes, False, key=lambda size: old[:size] not in text)]
-    tail = old[len(old) - bisect.bisect(sizes, False, key=lambda size: old[-size:] not in text) :]
-    if len(shared := max(head, tail, key=len)) < min(3, len(old) + 1):
-        return "Nothing there is like it. Read the file again."
-    at, span = text.find(shared), min(old.count("\n"), 20)
-    start = line_start(text, at, 0 if shared is head else max(0, span - shared.count("\n")))
-    excerpt = text[max(start, at - 500) : at + 1500].split("\n")[: span + 1]
-    number = text.count("\n", 0, start) + 1
-    return f"The closest text is at line {number}; copy it exactly, white space included:\n" + "\n".join(excerpt)
-
-
-def line_start(text: str, at: int, lines_back: int) -> int:
-    for _ in range(lines_back + 1):
-        at = text.rfind("\n", 0, max(0, at))
-    return at + 1
-
-
-def splice_all(text: str, splices: Iterable[Splice], start: int = 0, end: int | None = None) -> str:
-    pieces: list[str] = []
-    for old_start, old_end, new in splices:
-        pieces += text[start:old_start], new
-        start = old_end
-    return "".join([*pieces, text[start:end]])
-
-
-def in_original(original: str, splices: list[Splice]) -> Iterator[Splice]:
-    """Carry splices over from the unified text to the file's own, where a line end may be two characters."""
-    position = extra = 0
-
-    def advance(unified: int) -> int:
-        nonlocal position, extra
-        while position < (goal := unified + extra):
-            extra, position = extra + original.count("\r\n", position, goal + 1), goal
-        return position
-
-    line_end = re.compile(r"\r\n?|\n" if ends_lines_with_cr(original) else r"\r?\n")
-    for start, end, new in splices:
-        start = advance(start)
-        if "\n" in new:  # New lines end as this one does; on a last line with no end, as the one before it.
-            before = max(original.rfind("\n", 0, start) - 1, 0)
-            found = line_end.search(original, start) or line_end.search(original, before)
-            new = new.replace("\n", found[0] if found else "\n")
-        yield start, advance(end), new
-
-
-def diff_of(text: str, splices: list[Splice]) -> Json:
-    """Numbered lines around each change. Only those places are compared, so a huge file costs no more."""
-    import difflib
-
-    hunks: list[tuple[int, int, list[Splice]]] = []
-    for splice in splices:
-        start, end = line_start(text, splice[0], DIFF_CONTEXT_LINES), splice[1]
-        for _ in range(DIFF_CONTEXT_LINES + 1):
-            end = text.find("\n", end) + 1 or len(text)
-        start, _, earlier = hunks.pop() if hunks and start <= hunks[-1][1] else (start, end, [])
-        hunks.append((start, end, [*earlier, splice]))
-    rows: list[str] = []
-    line, counted, growth = 1, 0, 0
-    for start, end, inside in hunks:
-        line, counted = line + text.count("\n", counted, start), start
-        old, new = (
-            part.removesuffix("\n").split("\n") for part in (text[start:end], splice_all(text, inside, start, end))
-        )
-        matcher = difflib.SequenceMatcher(None, old[:MAX_RESULT_LINES], new[:MAX_RESULT_LINES])
-        for tag, a, b, c, d in (step for group in matcher.get_grouped_opcodes(DIFF_CONTEXT_LINES) for step in group):
-            rows += [f"-{line + n} {old[n][:300]}" for n in range(a, b) if tag != "equal"]
-            rows += [f"{' ' if tag == 'equal' else '+'}{line + growth + n} {new[n][:300]}" for n in range(c, d)]
-        growth += len(new) - len(old)
-    first = next((int(row[1:].partition(" ")[0]) for row in rows if row[0] != " "), line)
-    return {"diff": "\n".join(rows[:MAX_DIFF_LINES]), "firstChangedLine": first}
-
-
-def save(path: str, data: bytes) -> None:
-    """Replace a file's content, keeping its links, owner and mode. No failure or kill leaves the only copy cut."""
-    import shutil
-
-    if not os.path.exists(path):
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        return replace_file(path, data, 0o666)
-
-    def take_identity(scratch: str) -> None:
-        os.chown(scratch, status.st_uid, status.st_gid)
-        shutil.copystat(path, scratch)  # The mode, and on Linux ACLs and other attributes.
-        os.utime(scratch)
-
-    with open(path, "r+b", buffering=0) as file:  # Also makes sure that a read-only file stays as it is.
-        if (status := os.fstat(file.fileno())).st_nlink == 1:
-            with suppress(OSError):  # Someone else's file, a locked folder, a mount point: those need the other way.
-                return replace_file(path, data, 0o600, take_identity)
-        backup = state_path(f"backup-{new_id()}-{os.path.basename(path)[-40:]}")
-        write_new(backup, old := file.readall())
-        sync_folder(state_path())
-        try:
-            overwrite(file, data)
-        except OSError:
-            try:
-                overwrite(file, old)
-            except OSError as error:
-                raise Failure(f"Writing {path} failed: {error.strerror}. Its old content is in {backup}.") from None
-            os.unlink(backup)
-            raise
-        os.unlink(backup)
-
-
-def overwrite(file: io.FileIO, data: bytes) -> None:
-    file.seek(0)
-    while (at := file.tell()) < len(data):
-        file.write(memoryview(data)[at:])
-    file.truncate()
-    sync(file.fileno())
-
-
-class FileTools:
-    """`read`, `write` and `edit`, which run on a thread. Owns the record of which files the model has seen."""
-
-    def __init__(self, cwd: str) -> None:
-        self.changing = threading.Lock()  # Held during a change, which an abort or an exit should let finish.
-        self._cwd = cwd
-        self._seen: dict[str, object] = {}
-
-    def _resolve(self, path: str) -> str:
-        if not path or "\0" in path:
-            raise Failure("path must name a file.")
-        if not os.path.isabs(path := os.path.expanduser(path)) and not os.path.isdir(self._cwd):
-            raise Failure(f"The session's directory {self._cwd} no longer exists. Use an absolute path.")
-        return os.path.realpath(os.path.join(self._cwd, path))
-
-    def read(self, path: str, offset: int = 0, limit: int = 0) -> Result:
-        real = self._resolve(path)
-        require_file(real, path)
-        stamp = stamp_of(real)
-        with open(real, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-            head = file.peek(8192)
-            if kind := next((kind for magic, kind in IMAGE_TYPES.items() if re.match(magic, head)), None):
-                result = read_image(file.read(MAX_IMAGE_BYTES + 1), kind, path)
-            else:
-                mark, codec = sniff(head, path)
-                file.read(len(mark))
-                newline = None if ends_lines_with_cr(head[len(mark) :].decode(codec, "replace")) else "\n"
-                text = io.TextIOWrapper(file, codec, "replace", newline)
-                result = read_lines(text, offset or 1, min(limit or MAX_RESULT_LINES, MAX_RESULT_LINES))
-        self._seen[real] = stamp
-        return result
-
-    def write(self, path: str, content: str) -> Result:
-        real, data = self._resolve(path), content.encode()
-        if path.endswith("/"):
-            raise Failure(f"{path} names a directory. Give a file's path.")
-        with self.changing:
-            if stamp := stamp_of(real):
-                require_file(real, path)
-                if self._seen.get(real, stamp) != stamp:
-                    raise Failure(f"{path} has changed since you last saw it. Read it again first.")
-                data = self._rewritten(real, path, content)
-            save(real, data)
-            self._seen[real] = stamp_of(real)
-        lines = content.removesuffix("\n").count("\n") + 1 if content else 0
-        return Result(f"Wrote {len(data)} bytes to {path}.", details={"lines": lines})
-
-    def _rewritten(self, real: str, path: str, content: str) -> bytes:
-        """Results hide invalid bytes and keys; `read` also hides CRLF and the byte-order mark. None may be lost."""
-        try:
-            file = TextFile(real, path)
-        except (Failure, UnicodeError):
-            return content.encode()
-        if ("\ufffd" in content and file.has_invalid_bytes) or (WITHHELD in content and WITHHELD not in file.text):
-            raise Failure(f"{path} holds bytes that were shown as \ufffd or {WITHHELD}. Use edit, to keep them.")
-        if real not in self._seen:
-            return content.encode()
-        if "\r" not in content and 2 * file.text.count("\r\n") > file.text.count("\n"):
-            content = content.replace("\n", "\r\n")
-        return file.encode(content.removeprefix("\ufeff") if file.mark else content)
-
-    def edit(self, path: str, edits: list[Json]) -> Result:
-        real = self._resolve(path)
-        with self.changing:
-            file = TextFile(real, path)
-            try:
-                if not all(edit["newText"].isascii() for edit in edits) and file.is_legacy_encoded:
-                    raise Failure("The file is not UTF-8, so only ASCII can be added to it. Use bash (iconv).")
-                splices = locate(unified := unify_line_ends(file.text, ends_lines_with_cr(file.text)), edits)
-            except Failure as miss:
-                raise Failure(f"Nothing was changed in {path}. {miss}") from None
-            changed = splice_all(file.text, in_original(file.text, splices) if "\r" in file.text else splices)
-            if changed == file.text:
-                raise Failure(f"Nothing was changed in {path}: newText is the same as oldText.")
-            save(real, file.encode(changed))
-            self._seen[real] = stamp_of(real)
-        details = diff_of(unified, splices)
-        return Result(f"Edited {path}, from line {details['firstChangedLine']}.", details=details)
-
-
-# --- The shell ---
-
-MAX_SAVED_OUTPUT_BYTES, SAVED_OUTPUTS = 8 << 20, 16
-TAIL_BYTES = 4 * MAX_RESULT_BYTES  # Before cleaning, which may shrink it a lot.
-LINGER_S = 0.05  # After the shell exits, for the last words of a `> >(tee log)`.
-STOP_GRACE_S = 0.3  # Between SIGTERM and SIGKILL: enough for git to remove its lock.
-
-# The command arrives on stdin once the guard knows the group, so that no instant is unguarded. It may have any length.
-GATE = 'IFS= read -r -d "" mini_command && exec </dev/null && eval -- "$mini_command"'
-# It acts when the worker's end of the pipe closes, however the worker dies.
-GUARD = 'while read -r line; do id=$line; done; [ -n "$id" ] || exit; kill -s KILL -- "-$id"'
-if sys.platform == "linux":  # Elsewhere -s is missing, or means something else.
-    GUARD += '; pkill -KILL -s "$id"'  # For those, like timeout(1), that left the group but not the session.
-NO_INTERACTION = {
-    **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR", "HGEDITOR", "SVN_EDITOR"), "false"),
-    **dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER", "GH_PAGER", "SYSTEMD_PAGER", "AWS_PAGER"), "cat"),
-    "GIT_TERMINAL_PROMPT": "0",
-    "TERM": "dumb",
-}
-
-
-def clean_output(data: bytes | bytearray) -> str:
-    """What a terminal would have left on the screen, more or less."""
-    text = data.decode(errors="replace")
-    if "\r" in text:
-        frames = ([printable(frame) for frame in line.split("\r")] for line in text.split("\n"))
-        return "\n".join(next(filter(None, reversed(line)), "") for line in frames)
-    return printable(text)
-
-
-def spawn(
-    command: list[str], stdin: int | None = None, output: int | None = None, cwd: str = "/", env: Json | None = None
-) -> subprocess.Popen[bytes]:
-    """In a session of its own, so with no terminal. By default it reads from a pipe, and its output is dropped."""
-    import signal
-    import subprocess
-
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it was inherited as ignored, every status would read as 0.
-    return subprocess.Popen(
-        command,
-        bufsize=0,
-        stdin=stdin or subprocess.PIPE,
-        stdout=output or subprocess.DEVNULL,
-        stderr=subprocess.STDOUT,
-        cwd=cwd,
-        env=env or {"PATH": f"{os.defpath}:{os.environ.get('PATH', '')}"},
-        start_new_session=True,
-    )
-
-
-class Output:
-    """A command's output in bounded memory: its start, for the saved copy, and its end, for the model."""
-
-    def __init__(self) -> None:
-        self._head, self._tail, self._size = bytearray(), bytearray(), 0
-
-    def add(self, data: bytes) -> None:
-        self._size += len(data)
-        self._head += data[: MAX_SAVED_OUTPUT_BYTES - len(self._head)]
-        self._tail += data
-        del self._tail[:-TAIL_BYTES]
-
-    def last(self, size: int, count: int) -> tuple[str, bool]:
-        """At most `size` bytes and `count` lines from the end, and whether that is everything."""
-        cleaned = clean_output(raw := self._tail[-4 * size :]).removesuffix("\n")
-        text = cleaned.encode()[-size:].decode(errors="ignore")
-        lines = text.split("\n")
-        complete = len(raw) == self._size and text == cleaned
-        if not complete and len(lines[0]) < size // 10:  # It has lost its start, and is no great loss.
-            lines = lines[1:] or lines
-        return "\n".join(lines[-count:]), complete and len(lines) <= count
-
-    def report(self, withhold: Callable[[str], str]) -> str:
-        text, complete = self.last(MAX_RESULT_BYTES, MAX_RESULT_LINES - 2)
-        if complete:
-            return text
-        try:
-            what = "All of it is" if self._size == len(self._head) else "Its first 8 MiB are"
-            rest = f"{what} in {self._save(withhold)}"
-        except OSError as error:
-            rest = f"The rest could not be saved ({error.strerror}); redirect it to a file to see it"
-        return f"[This is the end of {self._size} bytes of output. {rest}.]\n{text}"
-
-    def _save(self, withhold: Callable[[str], str]) -> str:
-        os.makedirs(folder := state_path("output"), 0o700, exist_ok=True)
-        for name in sorted(os.listdir(folder))[: 1 - SAVED_OUTPUTS]:
-            with suppress(FileNotFoundError):  # Another worker was quicker.
-                os.unlink(os.path.join(folder, name))
-        with open(path := os.path.join(folder, f"{time.time_ns()}.log"), "wb", opener=open_private) as file:
-            file.write(withhold(self._head.decode("latin-1")).encode("latin-1"))
-        return path
-
-
-class Shell:
-    """The `bash` tool. It runs on the loop, which reads the output; a thread only waits for the shell to exit."""
-
-    def __init__(self, loop: Loop, cwd: str, env: dict[str, str], withhold: Callable[[str], str]) -> None:
-        self.on_progress: Callable[[str], None] = lambda tail: None
-        self._loop, self._cwd, self._withhold = loop, cwd, withhold
-        self._env = env | NO_INTERACTION | {"PWD": cwd}
-        self._guard: subprocess.Popen[bytes] | None = None
-
-    async def run(self, command: str, timeout: float = 0) -> Result:
-        if "\0" in command:
-            raise Failure("The command holds a NUL character. Write it as \\0 in printf.")
-        output = Output()
-        progress = Throttle(self._loop, 0.1, lambda: self.on_progress(output.last(2000, 10)[0]))
-        shell, pipe = self._start()
-
-        closed: Future[None] = Future()
-
-        def take_output() -> None:
-            with suppress(BlockingIOError):
-                if data := os.read(pipe, 1 << 20):
-                    output.add(data)
-                    progress.request()
-                else:
-                    self._loop.unwatch(pipe)
-                    closed.resolve(None)
-
-        self._loop.watch(pipe, take_output)
-        try:
-            self._tell_guard(str(shell.pid))
-            problem = await self._wait(shell, command, timeout)
-            self._tell_guard("")
-            await self._loop.settles(closed, within=LINGER_S)
-        finally:
-            take_output()
-            self._loop.unwatch(pipe)
-            progress.cancel()
-            if not closed.done:  # Background jobs have the pipe, and may go on writing even after this worker.
-                os.set_blocking(pipe, True)
-                spawn(["cat"], stdin=pipe)
-            os.close(pipe)
-        text = output.report(self._withhold)
-        if problem:
-            raise Failure(f"{text}\n[{problem}]".removeprefix("\n"))
-        return Result(text or "(no output)")
-
-    def _start(self) -> tuple[subprocess.Popen[bytes], int]:
-        if not os.path.isdir(self._cwd):
-            raise Failure(f"The session's directory {self._cwd} no longer exists, so no command can run there.")
-        pipe, its_end = os.pipe()
-        os.set_blocking(pipe, False)
-        try:
-            return spawn(["bash", "-c", GATE], output=its_end, cwd=self._cwd, env=self._env), pipe
-        except OSError as error:
-            os.close(pipe)
-            raise Failure(f"Cannot start bash: {error}.") from None
-        finally:
-            os.close(its_end)
-
-    async def _wait(self, shell: subprocess.Popen[bytes], command: str, timeout: float) -> str:
-        """Returns what went wrong, if anything did."""
-        import signal
-
-        exited = self._loop.in_thread(lambda: shell.communicate(command.encode() + b"\0"))
-        try:
-            if await self._loop.settles(exited, within=min(timeout, 1e9)):
-                status = shell.returncode
-                return f"Killed by signal {-status}." if status < 0 else f"Exit status {status}." if status else ""
-            problem = f"Timed out after {timeout:g} s, and was killed."
-        except Cancelled:
-            problem = "Aborted by the user."
-        try:
-            with suppress(OSError):
-                os.killpg(shell.pid, signal.SIGTERM)
-            await self._loop.settles(exited, within=STOP_GRACE_S)
-        finally:
-            with suppress(OSError):
-                os.killpg(shell.pid, signal.SIGKILL)
-            self._release_guard()
-        return problem
-
-    def _tell_guard(self, group: str) -> None:
-        if group and (not self._guard or self._guard.poll() is not None):
-            self._guard = spawn(["/bin/sh", "-c", GUARD])
-        if self._guard and self._guard.stdin:
-            with suppress(BrokenPipeError):
-                self._guard.stdin.write(f"{group}\n".encode())
-
-    def _release_guard(self) -> None:
-        """It does what it would at this worker's death. The next command gets a new one."""
-        if self._guard and self._guard.stdin:
-            self._guard.stdin.close()
-        self._guard = None
-
-
-# --- Tool table ---
-
-
-def schema(optional: Sequence[str] = (), **properties: Json) -> Json:
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": [name for name in properties if name not in optional],
-    }
-
-
-class Tool(NamedTuple):
-    description: str
-    parameters: Json
-    repeatable: bool = False  # Safe to run again after a crash.
-
-
-STRING = {"type": "string"}
-TOOLS = {
-    "read": Tool(
-        "Read a text file (up to 2000 lines or 50 KB a call) or an image.",
-        schema(
-            path=STRING,
-            offset={"type": "integer", "description": "First line, from 1"},
-            limit={"type": "integer", "description": "Number of lines"},
-            optional=("offset", "limit"),
-        ),
-        repeatable=True,
-    ),
-    "write": Tool(
-        "Create or replace a whole file, making its parent folders.",
-        schema(path=STRING, content=STRING),
-    ),
-    "edit": Tool(
-        "Replace exact text in a file. Each oldText must match the original file once, white space included, and "
-        "none may overlap. All edits apply, or none does.",
-        schema(path=STRING, edits={"type": "array", "items": schema(oldText=STRING, newText=STRING)}),
-    ),
-    "bash": Tool(
-        "Run a command in a new shell in the working directory, with no terminal or stdin. Returns the end of its "
-        "output when the shell exits. Start servers with & and redirect their output to a file.",
-        schema(command=STRING, timeout={"type": "number", "description": "Seconds; no default"}, optional=("timeout",)),
-    ),
-}
-TOOL_SCHEMAS = [{"name": name, "description": t.description, "parameters": t.parameters} for name, t in TOOLS.items()]
-
-
-REMARKS = ("description", "explanation", "reason")  # Harmless. Any other unknown argument may change a call's meaning.
-
-
-def conform(value: Any, shape: Json, name: str) -> Any:
-    """Hold arguments to a schema. A near shape is accepted where it has only one reading."""
-    kind = shape["type"]
-    if isinstance(value, str) and kind != "string":
-        with suppress(ValueError, RecursionError):
-            value = well_formed(json.loads(value, strict=False))
-    match kind, value:
-        case "string", str():
-            return value
-        case "number", int() | float() if value >= 0 and not isinstance(value, bool):
-            return value
-        case "integer", int() | float() if value >= 0 and value % 1 == 0 and not isinstance(value, bool):
-            return int(value)
-        case "array", dict() | [_, *_]:
-            items = value if isinstance(value, list) else [value]
-            return [conform(item, shape["items"], f"{name}[{n}]") for n, item in enumerate(items)]
-        case "object", dict():
-            given = {key: item for key, item in value.items() if key in shape["properties"] and item is not None}
-            if unknown := [key for key, item in value.items() if item and key not in (*shape["properties"], *REMARKS)]:
-                raise Failure(f"{name} has no {unknown[0][:80]!r}; it takes {', '.join(shape['properties'])}.")
-            if missing := [key for key in shape["required"] if key not in given]:
-                raise Failure(f"{name} needs {' and '.join(missing)}.")
-            return {key: conform(item, shape["properties"][key], f"{name}.{key}") for key, item in given.items()}
-    wanted = {"string": "a string", "array": "a list that is not empty", "object": "an object"}
-    raise Failure(f"{name} must be {wanted.get(kind, f'a positive {kind}')}.")
-
-
-def arguments_of(call: Block) -> Json:
-    if call["name"] not in TOOLS:
-        raise Failure(f"There is no tool {call['name'][:80]!r}. The tools are {', '.join(TOOLS)}.")
-    if "invalid" in call:
-        raise Failure(call["invalid"])
-    arguments = call["arguments"]
-    if "oldText" in arguments and "edits" not in arguments:
-        edit = {key: value for key, value in arguments.items() if key != "path"}
-        arguments = {"path": arguments.get("path"), "edits": [edit]}
-    return cast("Json", conform(arguments, TOOLS[call["name"]].parameters, call["name"]))
-
-
-class Toolbox:
-    """Runs one checked call, and turns whatever happens into its result."""
-
-    def __init__(self, loop: Loop, cwd: str, env: dict[str, str], withhold: Callable[[str], str]) -> None:
-        self.files, self.shell = FileTools(cwd), Shell(loop, cwd, env, withhold)
-        self._loop, self._withhold = loop, withhold
-
-    async def run(self, call: Block, arguments: Json) -> Message:
-        try:
-            if call["name"] == "bash":
-                result = await self.shell.run(**arguments)
-            else:
-                result = await self._loop.in_thread(lambda: getattr(self.files, call["name"])(**arguments))
-        except Failure as error:
-            return result_message(call, self._withhold(str(error)), failed=True)
-        except (OSError, UnicodeError) as error:
-            reason = getattr(error, "strerror", None) or error
-            return result_message(
-                call, f"Cannot {call['name']} {arguments.get('path', '')[:500]}: {reason}.", failed=True
-            )
-        message = result_message(call, self._withhold(result.text))
-        message["content"] += [result.image] if result.image else []
-        if result.details:
-            message["details"] = {k: self._withhold(v) if k == "diff" else v for k, v in result.details.items()}
-        return message
-
-
-# --- Asking ---
-
-
-class Asker:
-    """Asks the lane's model, and asks again after a passing error. It journals nothing but usage."""
-
-    def __init__(self, loop: Loop, lane: Lane, accounts: Accounts) -> None:
-        self._loop, self._lane, self._accounts = loop, lane, accounts
-
-    def adopt_default(self) -> None:
-        """A lane with no model takes the default as soon as there is one."""
-        if self._lane.state["configuration"]["model"] != NO_MODEL:
-            return
-        if (model := self._accounts.default_model()) != NO_MODEL:
-            level = self._accounts.default_level(model)
-            self._lane.commit(config_update("model", model), config_update("thinkingLevel", level))
-
-    def target(self) -> Target:
-        chosen = self._lane.state["configuration"]
-        self.adopt_default()
-        if chosen["model"] == NO_MODEL:
-            ways = "Type /login, set a key such as ANTHROPIC_API_KEY, or use --model (as in ollama/NAME)"
-            raise Failure(f"There is no model to use. {ways}.")
-        provider = self._accounts.provider(chosen["model"]["provider"])
-        target = Target(provider, chosen["model"]["modelId"], chosen["thinkingLevel"], self._lane.session_id)
-        if target.api not in APIS:
-            raise Failure(f"{self._accounts.declared.path}: the api {target.api!r} is not one of {', '.join(APIS)}.")
-        return target
-
-    async def ask(self, request: Callable[[Target], bytes], shown: bool) -> Message:
-        attempt = 1
-        while True:
-            target = self.target()  # Each time: during a wait the user may have changed the model or the key.
-            try:
-                return await self._attempt(target, request(target), self._lane.report if shown else lambda event: None)
-            except ModelError as error:
-                error.args = (self._accounts.withhold_keys(f"{target.provider.name}: {error}", shortest=7),)
-                if self.target().maker != target.maker:  # The user has moved on from the model that failed.
-                    continue
-                if error.kind != "passing" or attempt >= error.attempts:
-                    raise
-                delay, attempt = max(2 ** (attempt - 1), error.delay), attempt + 1
-                retry: Event = {"attempt": attempt, "maxAttempts": error.attempts, "errorMessage": str(error)}
-            retry["notBefore"] = now_ms() + int(delay * 1000)
-            self._lane.report({"type": "retry_scheduled", **retry})
-            await self._loop.sleep(delay)
-            self._lane.report({"type": "retry_start", **retry})
-
-    async def _attempt(self, target: Target, body: bytes, show: Callable[[Event], None]) -> Message:
-        show({"type": "message_start", "message": assistant_message(target.maker, [], "pending")})
-        try:
-            reply = await stream_reply(self._loop, target, body, show)
-        except Failure:  # Not on an abort, which keeps the partial message.
-            show({"type": "message_end"})
-            raise
-        show({"type": "message_end"})
-        message = finished_message(target, reply, self._lane.call_ids)
-        totals = self._lane.state["stats"]["usage"]
-        totals = {name: totals.get(name, 0) + count for name, count in message["usage"].items()}
-        self._lane.commit({"type": "usage", "totals": totals}, durable=False)
-        return message
-
-
-# --- Compaction ---
-
-KEEP_TOKENS = 20_000
-SMALLEST_SUMMARY_REQUEST = 1000  # Characters. A model that refuses this cannot be helped.
-SUMMARY_SYSTEM = "You summarise a coding session, so that another agent can carry on from your summary alone."
-SUMMARY_PROMPT = """<session>
-{session}
-</session>
-
-Summarise the session above in at most {words} words; do not continue it. Give the user's goals and constraints, what \
-is done, decisions and their reasons, the files read and changed, and what remains. Keep exact paths and errors."""
-
-
-def split_for_summary(messages: list[Message], window: int) -> tuple[list[Message], list[Message]]:
-    """Split between exchanges: what is to be summarised, and the newest part, which stays as it is."""
-    groups, room = exchanges(messages), min(KEEP_TOKENS, window // 4)
-    tail: list[Message] = []
-    while groups and (size := estimate_tokens(groups[-1])) <= room:
-        tail, room = groups.pop() + tail, room - size
-    if groups and not tail:  # The newest exchange is too large by itself, yet it is what the model must answer.
-        first, *results = groups[-1]
-        if first["role"] == "user" or (results and estimate_tokens([first]) <= room):
-            share = 4 * max(room, window // 4) // max(1, len(results))
-            tail = [first]
-            for result in results:
-                tail.append({**result, "content": [{"type": "text", "text": elide(text_of(result), share)}]})
-            groups.pop()
-    return [message for group in groups for message in group], tail
-
-
-def as_prose(message: Message) -> str:
-    """For a summary request, which has no tools and so can hold no calls."""
-    if message["role"] == "toolResult":
-        return f"[result] {elide(text_of(message), 2000)}"
-    calls = (f"\n[call] {call['name']} {elide(to_json(call['arguments']), 1000)}" for call in calls_of(message))
-    return f"[{message['role']}] {text_of(message)}{''.join(calls)}"
-
-
-def without_thinking(message: Message) -> Message:
-    """Signed thinking is bound to all that came before it, so it cannot outlive a compaction."""
-    return {
-        **message,
-        "content": [without_opaque(block) for block in message["content"] if block["type"] != "thinking"],
-    }
-
-
-class Compactor:
-    """Replaces the older part of the lane's context with a summary."""
-
-    def __init__(self, lane: Lane, asker: Asker) -> None:
-        self.has_failed = False  # In this run, which then does not try again before every request.
-        self._lane, self._asker = lane, asker
-
-    async def if_full(self) -> bool:
-        target, transcript = self._asker.target(), self._lane.state["transcript"]
-        if self.has_failed or transcript[-1]["type"] == "compaction":
-            return False
-        return context_tokens(transcript) > target.window - target.reserve and await self.within_run("threshold")
-
-    async def within_run(self, reason: str) -> bool:
-        """Says whether it worked. A failure is reported, and the run goes on as it was."""
-        if not self.can_help(reason):
-            return False
-        self._lane.report({"type": "compaction_start", "reason": reason, "startedAt": now_ms()})
-        try:
-            await self.compact(reason)
-        except ModelError as error:
-            self.has_failed = True
-            self._lane.emit(self._lane.ending("compaction", "failed", str(error)))
-            return False
-        self._lane.emit(self._lane.ending("compaction", "completed"))
-        return True
-
-    def can_help(self, reason: str) -> bool:
-        """Whether there is more to summarise than an earlier summary, or results to clip."""
-        old, tail = self._split(reason, sys.maxsize)
-        has_summary = any(entry["type"] == "compaction" for entry in self._lane.state["transcript"][:1])
-        clipped = estimate_tokens(self._lane.context()) - estimate_tokens(old + tail)
-        return len(old) > (1 if has_summary else 0) or clipped > 100
-
-    async def compact(self, reason: str) -> None:
-        window = self._asker.target().window
-        room = 3 * window  # In characters, so a quarter of the window is left for the summary.
-        while True:
-            old, tail = self._split(reason, room)
-            session = elide("\n\n".join(map(as_prose, old)), room)
-            try:
-                summary = await self._summarise(session, words=max(150, min(1500, room // 60)))
-                break
-            except ModelError as error:
-                room = min(room, len(session)) // 2
-                if error.kind != "overflow" or room < SMALLEST_SUMMARY_REQUEST:
-                    raise
-        entry: Entry = {"type": "compaction", "summary": summary, "retainedTail": list(map(without_thinking, tail))}
-        entry["tokensBefore"] = context_tokens(self._lane.state["transcript"])
-        self._lane.commit(self._lane.next_entry(entry))
-
-    def _split(self, reason: str, room: int) -> tuple[list[Message], list[Message]]:
-        messages, window = self._lane.context(), self._asker.target().window
-        if reason == "overflow":  # Whatever was declared, the real window is smaller than any request it refused.
-            window = min(window, estimate_tokens(messages), room)
-        return split_for_summary(messages, window)
-
-    async def _summarise(self, session: str, words: int) -> str:
-        def request(target: Target) -> bytes:
-            prompt = text_message("user", SUMMARY_PROMPT.format(session=session, words=words))
-            return History().request(target, SUMMARY_SYSTEM, [], [prompt])
-
-        reply = await self._asker.ask(request, shown=False)
-        if reply["stopReason"] != "stop":
-            raise ModelError(f"The summary failed, so nothing changed. {reply.get('errorMessage', 'It was cut off.')}")
-        return text_of(reply)
-
-
-# --- Agent ---
-
-MAX_INPUT_BYTES = 16 << 20  # As JSON, with all that is queued: a snapshot has to fit in a frame.
-MAX_INSTRUCTIONS_BYTES = 256 << 10
-INTERRUPTED = "The call was interrupted and was not run again. It may have taken effect: check before repeating it."
-SYSTEM_PROMPT = """You are mini, a coding agent in the user's terminal. The working directory is {cwd}.
-Use the tools to do what is asked: look before you change, keep changes small, and check your work. Use read, not cat; \
-edit to change a file, and write for a new one. Answer briefly, in Markdown."""
-
-
-def system_prompt(cwd: str) -> str:
-    """It holds no date or other changing fact, so that prompt caches hit."""
-    folders = [cwd]
-    while folders[0] != "/":
-        folders.insert(0, os.path.dirname(folders[0]))
-    parts = [SYSTEM_PROMPT.format(cwd=cwd)]
-    for path in dict.fromkeys(os.path.join(folder, "AGENTS.md") for folder in (state_path(), *folders)):
-        if not os.path.isfile(path) or os.stat(os.path.dirname(path)).st_mode & stat.S_IWOTH:  # Anyone could plant it.
-            continue
-        try:
-            with open(path, "rb") as file:
-                data = file.read(MAX_INSTRUCTIONS_BYTES + 1)
-        except OSError as error:
-            raise Failure(f"Cannot read {path}: {error.strerror}.") from None
-        if len(data) > MAX_INSTRUCTIONS_BYTES:
-            raise Failure(f"{path} is over 256 KiB, and would go with every request. Shorten it.")
-        parts.append(f"Instructions from {path}:\n\n{unify_line_ends(decode_text(data, path)).strip()}")
-    return "\n\n".join(parts)
-
-
-class Agent:
-    """Owns the one task that carries out the lane's open operation."""
-
-    def __init__(self, loop: Loop, lane: Lane, accounts: Accounts, env: dict[str, str]) -> None:
-        self.tools = Toolbox(loop, lane.cwd, env, accounts.withhold_keys)
-        self.asker = Asker(loop, lane, accounts)
-        self.compactor = Compactor(lane, self.asker)
-        self.ended: Future[Json] = Future()  # Of the latest operation.
-        self._loop, self._lane, self._accounts = loop, lane, accounts
-        self._task: Task | None = None
-        self._history = History()
-        self._system = ""
-        self._recent_calls: deque[int] = deque(maxlen=6)
-
-    # The run loop
-
-    async def _drive(self) -> None:
-        """Look at what is recorded, take the next step, and record it."""
-        lane = self._lane
-        while self._lane.operation["status"] == "open":
-            last = next(lane.this_operation(), None)
-            if last and last.get("stopReason") == "error":  # Recorded as a message, so that a crash keeps it too.
-                raise Failure(last.get("errorMessage", "The request failed."))
-            if calls := lane.unanswered_calls():
-                self._record(await self._run_call(calls[0]))
-            elif steering := self._next_queued("steer"):
-                self._deliver(steering)
-            elif last and last["role"] != "assistant":
-                if not await self.compactor.if_full():
-                    self._record(await self._reply())
-            elif follow_up := self._next_queued("followUp"):
-                self._deliver(follow_up)
-            else:
-                return
-
-    async def _run_call(self, call: Block) -> Message:
-        try:
-            arguments = arguments_of(call)
-        except Failure as error:
-            return result_message(call, f"{error} Nothing was run.", failed=True)
-        if not TOOLS[call["name"]].repeatable:
-            if call["id"] in self._lane.begun:  # Begun before a crash: a rerun could repeat its effects.
-                return result_message(call, INTERRUPTED, failed=True)
-            self._lane.commit({"type": "tool_intent", "toolCallId": call["id"]})
-        which: Event = {"toolCallId": call["id"], "toolName": call["name"]}
-
-        def show_tail(tail: str) -> None:
-            content = [{"type": "text", "text": self._accounts.withhold_keys(tail)}]
-            self._lane.report({"type": "tool_update", **which, "partialResult": {"content": content}})
-
-        self.tools.shell.on_progress = show_tail
-        self._lane.report({"type": "tool_start", **which, "args": call["arguments"], "startedAt": now_ms()})
-        return self._note_repeats(call, await self.tools.run(call, arguments))
-
-    async def _reply(self) -> Message:
-        """The model's next message. An overflow and a refusal each have a remedy; a failure is a message too."""
-        self._system = self._system or system_prompt(self._lane.cwd)
-        history, compacted, plain_before = self._history, False, self._history.plain
-
-        def request(target: Target) -> bytes:
-            return history.request(target, self._system, TOOL_SCHEMAS, self._lane.context())
-
-        while True:
-            try:
-                return await self.asker.ask(request, shown=True)
-            except ModelError as error:
-                kind, complaint = error.kind, str(error)
-            if kind == "overflow" and not compacted and await self.compactor.within_run("overflow"):
-                compacted = True
-            elif kind not in ("refused", "overflow") or not history.simplify(self._lane.context(), complaint):
-                history.plain = plain_before  # Images and old thinking were not the cause, so they stay.
-                return assistant_message(self.asker.target().maker, [], "error", complaint)
-
-    def _note_repeats(self, call: Block, result: Message) -> Message:
-        self._recent_calls.append(seen := hash((call["name"], to_json(call["arguments"]), to_json(result["content"]))))
-        if (times := self._recent_calls.count(seen)) >= 3:
-            note = "\n[You keep repeating this call and getting the same result. Try another way, or ask the user.]"
-            result["content"][0]["text"] += note
-            result["details"] = result.get("details", {}) | {"repeated": times}
-        return result
-
-    def _next_queued(self, kind: InputKind) -> Queued | None:
-        return next((queued for queued in self._lane.state["queues"] if queued["kind"] == kind), None)
-
-    def _deliver(self, queued: Queued) -> None:
-        """The entry's record alone moves input from the queue, so a crash can neither lose nor double it."""
-        left = [each for each in self._lane.state["queues"] if each is not queued]
-        entry = self._lane.next_message(queued["message"], queued["entryId"])
-        self._lane.commit(entry, {"type": "queue_update", "queues": left}, durable=False)
-
-    def _record(self, message: Message) -> None:
-        """No fsync of its own: the next intent's, or the run's end's, covers it."""
-        self._lane.commit({**self._lane.next_message(message), "runId": self._lane.operation["id"]}, durable=False)
-
-    # Starting and ending operations
-
-    def submit(self, kind: InputKind, text: str, entry_id: str | None) -> None:
-        """Make input durable: as the start of a run, or in the queue of the open one."""
-        lane, message = self._lane, text_message("user", well_formed(text))
-        if not text.strip():
-            raise Failure("The text is empty.")
-        if len(text) > MAX_INPUT_BYTES or len(to_json([message, lane.state["queues"]])) > MAX_INPUT_BYTES:
-            raise Failure("The text, with what is queued, is over 16 MiB. Save it to a file, and name the file.")
-        if len(text) > 1 << 20 and len(to_json([message, lane.state])) > MAX_FRAME_BYTES - MAX_INPUT_BYTES:
-            raise Failure("The session cannot hold more text of this size. Use /compact, /rewind or /new first.")
-        if lane.state["operation"]:
-            queued: Queued = {"entryId": entry_id or new_id(), "kind": kind, "type": "message", "message": message}
-            lane.commit({"type": "queue_update", "queues": [*lane.state["queues"], queued]})
-        else:
-            self.begin({"type": "run_start"}, lane.next_message(message, entry_id))
-
-    def begin(self, start: Event, *then: Event) -> None:
-        self._lane.commit({**start, "runId": new_id(), "startedAt": now_ms()}, *then)
-        self._launch()
-
-    def carry_on(self) -> None:
-        """With no task running: take up an operation that a crash left open, or input that waited for one to end."""
-        if self._lane.state["operation"]:
-            self._lane.report({"type": "run_resume"})
-            self._launch()
-        elif self._lane.state["queues"] and not is_stalled(self._lane.state):
-            with suppress(Failure):  # The lane has faulted, and has said so.
-                self.begin({"type": "run_start"})
-
-    def abort(self, queues: list[Queued]) -> None:
-        """`queues` is what stays queued. It is part of the abort's own record, so that the two happen together."""
-        operation = self._lane.operation
-        if operation["status"] == "open" and self._task:
-            abort: Event = {"type": "operation_abort", "operationId": operation["id"], "queues": queues}
-            self._lane.commit(abort, regardless=True)
-            self._lane.emit({"type": "queue_update", "queues": queues})
-            self._task.cancel()
-
-    def leave(self) -> None:
-        """Before the process exits: let a file change finish, and pay the journal what it is owed."""
-        self.tools.files.changing.acquire(timeout=1)
-        self._lane.commit(regardless=True)
-
-    def _launch(self) -> None:
-        self.ended, self.compactor.has_failed = Future(), False
-        self._recent_calls.clear()
-        self._task = self._loop.task(self._operate(self._lane.operation, self.ended))
-        self._loop.soon(self._task.step)
-
-    async def _operate(self, operation: Operation, ended: Future[Json]) -> None:
-        status, problem = "completed", ""
-        try:
-            with suppress(Cancelled):
-                if operation["kind"] == "run":
-                    await self._drive()
-                elif operation["status"] == "open" and operation["fromTipId"] == self._lane.state["tipId"]:
-                    await self.compactor.compact("manual")
-            if operation["status"] == "aborting":
-                status = "aborted"
-                self._wind_down(operation)
-        except Exception as error:
-            status, problem = "failed", str(error) if isinstance(error, Failure) else report_bug(error)
-        self._lane.commit(self._lane.ending(operation["kind"], status, problem), regardless=True)
-        ended.resolve(self._lane.state["lastResult"])
-        self.carry_on()
-
-    def _wind_down(self, operation: Operation) -> None:
-        """After an abort: keep the partial text, and give every call a result."""
-        if operation.get("compacting"):
-            self._lane.emit(self._lane.ending("compaction", "aborted"))
-        if partial := operation.get("streamingMessage"):
-            self._lane.report({"type": "message_end"})
-            if content := [block for block in partial["content"] if block["type"] != "toolCall"]:
-                self._record({**partial, "content": content, "stopReason": "aborted"})
-        for call in self._lane.unanswered_calls():
-            text = INTERRUPTED if call["id"] in self._lane.begun else "Not run: the user aborted."
-            self._record(result_message(call, text, failed=True))
-
-
-# --- Services ---
-
-
-def command(method: Callable[P, Awaitable[list[Queued] | None]]) -> Callable[P, Coroutine[Any, Any, Outcome]]:
-    """A command answers {"ok": …}. It raises Failure to refuse, and may return input taken off the queue."""
-
-    async def answer(*args: P.args, **kwargs: P.kwargs) -> Outcome:
-        try:
-            taken = await method(*args, **kwargs)
-        except Failure as error:
-            return {"ok": False, "error": str(error)}
-        return {"ok": True} if taken is None else {"ok": True, "queued": [text_of(each["message"]) for each in taken]}
-
-    return answer
-
-
-class ModelsService:
-    """`models`: the catalog, and the logins in progress."""
-
-    def __init__(self, loop: Loop, peer: Peer, accounts: Accounts, asker: Asker) -> None:
-        self._loop, self._peer, self._accounts, self._asker = loop, peer, accounts, asker
-        self._dialogs: list[LoginPrompts] = []
-        self._refreshes = 0
-
-    def state(self) -> ModelsState:
-        state: ModelsState = {"models": [], "accounts": [], "refreshing": self._refreshes > 0}
-        try:
-            for provider in self._accounts.providers().values():
-                account = {"id": provider.id, "name": provider.name, "configured": provider.configured}
-                account |= {"interactive": True, "local": provider.local, "stored": bool(provider.saved)}
-                account |= present(source=provider.find_key()[1])
-                kinds = ("api_key", "oauth") if provider.quirks.get("oauth") else ("api_key",)
-                state["accounts"] += [account | {"authType": kind} for kind in kinds]
-                for name, model in provider.models().items() if provider.configured else ():
-                    ref = {"provider": provider.id, "modelId": name}
-                    state["models"].append(
-                        ref | {"name": model.get("name", name), "contextWindow": provider.window(model)}
-                    )
-            self._accounts.settings.read()
-        except Failure as error:
-            state["error"] = str(error)
-        return state
-
-    def _publish(self) -> None:
-        with suppress(Failure):  # The state says what is wrong.
-            self._asker.adopt_default()
-        self._peer.send(MODELS.event({"type": "state", "state": self.state()}))
-
-    @command
-    async def refresh(self) -> None:
-        providers = [provider for provider in self._accounts.providers().values() if provider.configured]
-        problems: list[Future[str]] = [Future() for _ in providers]
-        self._refreshes += 1
-        self._publish()
-        tasks = [self._loop.spawn(self._refresh(*pair)) for pair in zip(providers, problems, strict=True)]
-        try:
-            if found := " ".join([await problem for problem in problems]).strip():
-                raise Failure(found)
-        finally:
-            for task in tasks:
-                task.cancel()
-            self._refreshes -= 1
-            self._publish()
-
-    async def _refresh(self, provider: Provider, problem: Future[str]) -> None:
-        try:
-            self._store_list(provider, await fetch_models(self._loop, provider))
-            problem.resolve("")
-        except Failure as error:
-            problem.resolve(self._accounts.withhold_keys(str(error), shortest=7))
-
-    def _store_list(self, provider: Provider, models: list[Json] | None) -> None:
-        try:
-            self._accounts.lists.read()
-        except Failure:
-            os.unlink(self._accounts.lists.path)
-        self._accounts.lists.put(provider.id, models)
-
-    @command
-    async def login(self, provider_id: str, auth_type: str) -> None:
-        provider, dialog = self._accounts.provider(provider_id), LoginPrompts(self._peer)
-        ways = {"api_key": login_with_address if provider.local else login_with_key}
-        ways |= {"oauth": login_with_browser} if provider.quirks.get("oauth") else {}
-        if auth_type not in ways:
-            raise Failure(f"{provider.name} has no {auth_type[:40]!r} login; it has {' and '.join(ways)}.")
-        self._dialogs.append(dialog)
-        try:
-            saved = await ways[auth_type](self._loop, provider, dialog)
-        finally:
-            self._dialogs.remove(dialog)
-        if provider.local:  # It has no default model, and its list is the proof that the address is right.
-            if not (models := await fetch_models(self._loop, Provider(provider.id, provider.declared, saved, []))):
-                raise Failure(f"{provider.name} is running, but has no model. Load one, then log in again.")
-            self._store_list(provider, models)
-        self._accounts.auth.put(provider.id, saved)
-        self._publish()
-
-    @command
-    async def logout(self, provider_id: str) -> None:
-        provider = self._accounts.provider(provider_id)
-        if provider.saved:
-            self._accounts.auth.put(provider.id, None)
-        self._publish()
-
-    async def authReply(self, request_id: str, answer: str | None) -> None:
-        for dialog in self._dialogs:
-            if (dialog.request_id, dialog.caller) == (request_id, self._peer.caller):
-                return dialog.answer.resolve(answer)
-
-
-class Subscription:
-    def __init__(self, presentation_id: str) -> None:
-        self.presentation_id = presentation_id
-        self.held: bytearray | None = bytearray()  # The frames since the snapshot, until `start`.
-
-
-class LaneService:
-    """`lane`: owns the subscriptions, and checks commands before the agent gets them."""
-
-    def __init__(
-        self, loop: Loop, peer: Peer, lane: Lane, accounts: Accounts, agent: Agent, models: ModelsService
-    ) -> None:
-        self._loop, self._peer, self._lane, self._accounts = loop, peer, lane, accounts
-        self._agent, self._models = agent, models
-        self._subscriptions: dict[str, Subscription] = {}
-        lane.publish = self._publish
-
-    def _publish(self, event: Event) -> None:
-        for name, subscription in list(self._subscriptions.items()):
-            frame = encode_frame(LANE.event({"subscriptionId": name, "event": event}, subscription.presentation_id))
-            if subscription.held is None:
-                self._peer.connection.write(frame)
-            elif len(subscription.held) < MAX_FRAME_BYTES:
-                subscription.held += frame
-            else:
-                del self._subscriptions[name]
-
-    def detach(self, presentation_id: str) -> None:
-        self._subscriptions = {k: v for k, v in self._subscriptions.items() if v.presentation_id != presentation_id}
-
-    async def watch(self, presentation_id: str, newest: int | None = None) -> Watch:
-        """The snapshot is encoded as this returns, so it and the held events meet with no gap and no overlap."""
-        lane, name = self._lane, new_id()
-        self._subscriptions[name] = Subscription(self._peer.caller or presentation_id)
-        snapshot: Snapshot = {
-            "sessionId": lane.session_id,
-            "cwd": lane.cwd,
-            "sessionPath": lane.journal.path,
-            "lane": lane.state,
-            "models": self._models.state(),
-        }
-        if newest and 0 < newest < len(lane.state["transcript"]):
-            snapshot |= {"lane": {**lane.state, "transcript": lane.state["transcript"][-newest:]}, "partial": True}
-        return {"subscriptionId": name, "snapshot": snapshot}
-
-    async def start(self, subscription_id: str) -> None:
-        if not (subscription := self._subscriptions.get(subscription_id)):
-            raise Failure("There is no such subscription, or it fell 64 MiB behind. Watch again.")
-        self._peer.connection.write(bytes(subscription.held or b""))
-        subscription.held = None
-        self._loop.later(0.001, finish_loading)  # After the answer to this call has left.
-
-    async def unwatch(self, subscription_id: str) -> None:
-        self._subscriptions.pop(subscription_id, None)
-
-    def _is_new(self, entry_id: str | None) -> bool:
-        if entry_id is not None and not 0 < len(entry_id) <= 200:
-            raise Failure("An entry id has 1 to 200 characters.")
-        return entry_id not in self._lane.input_ids and entry_id not in self._lane.entries
-
-    def _require_idle(self) -> None:
-        if operation := self._lane.state["operation"]:
-            raise Failure(f"The session is busy with a {operation['kind']}. Wait for it, or abort it.")
-
-    async def _require_completion(self) -> None:
-        state = self._lane.state
-        result = await self._agent.ended if state["operation"] else state.get("lastResult")
-        if result and result["status"] != "completed":
-            raise Failure(result.get("error", {}).get("message") or f"The {result['kind']} was aborted.")
-
-    @command
-    async def prompt(self, text: str, entry_id: str | None = None) -> None:
-        if self._is_new(entry_id):
-            self._require_idle()
-            self._agent.submit("followUp", text, entry_id)
-        await self._require_completion()
-
-    @command
-    async def steer(self, text: str, entry_id: str | None = None) -> None:
-        if self._is_new(entry_id):
-            self._agent.submit("steer", text, entry_id)
-
-    @command
-    async def followUp(self, text: str, entry_id: str | None = None) -> None:
-        if self._is_new(entry_id):
-            self._agent.submit("followUp", text, entry_id)
-
-    @command
-    async def abort(self, keep_queued: bool = False) -> list[Queued]:
-        queues, ended = self._lane.state["queues"], self._agent.ended
-        if self._lane.state["operation"]:
-            self._agent.abort(queues if keep_queued else [])
-        if not keep_queued:
-            self._take_queued(None)  # For when it was idle, or already aborting.
-        if self._lane.state["operation"]:
-            await ended
-        return [] if keep_queued else queues
-
-    @command
-    async def dequeue(self, entry_id: str | None = None) -> list[Queued]:
-        return self._take_queued(entry_id)
-
-    def _take_queued(self, entry_id: str | None) -> list[Queued]:
-        queues = self._lane.state["queues"]
-        if taken := [queued for queued in queues if entry_id in (None, queued["entryId"])]:
-            left = [queued for queued in queues if queued not in taken]
-            self._lane.commit({"type": "queue_update", "queues": left}, regardless=True)
-        return taken
-
-    @command
-    async def compact(self) -> None:
-        self._require_idle()
-        if not self._agent.compactor.can_help("manual"):
-            raise Failure("Nothing to compact: the whole conversation is recent enough to stay as it is.")
-        self._agent.begin({"type": "compaction_start", "reason": "manual"})
-        await self._require_completion()
-
-    @command
-    async def navigate(self, entry_id: str | None) -> None:
-        self._require_idle()
-        if entry_id is not None and entry_id not in self._lane.entries:
-            raise Failure(f"There is no entry {entry_id[:80]!r} in this session.")
-        self._lane.commit({"type": "navigation_end", "tipId": entry_id})
-
-    @command
-    async def setModel(self, model: ModelRef, keep_default: bool = False) -> None:
-        if not all(
-            isinstance(name, str) and 0 < len(name) <= 500 for name in (model.get("provider"), model.get("modelId"))
-        ):
-            raise Failure("A model is {provider, modelId}, and neither may be empty.")
-        chosen: ModelRef = {"provider": self._accounts.provider(model["provider"]).id, "modelId": model["modelId"]}
-        self._lane.commit(config_update("model", chosen))
-        with suppress(Failure):  # Until a level has been chosen, it follows the model.
-            if "thinkingLevel" not in self._accounts.settings.read():
-                self._lane.commit(config_update("thinkingLevel", self._accounts.default_level(chosen)))
-        if not keep_default:
-            self._accounts.settings.put("model", chosen)
-
-    @command
-    async def setThinkingLevel(self, level: str) -> None:
-        if level not in THINKING_LEVELS:
-            raise Failure(f"The thinking levels are {', '.join(THINKING_LEVELS)}.")
-        self._lane.commit(config_update("thinkingLevel", level))
-        self._accounts.settings.put("thinkingLevel", level)
-
-
-# --- main ---
-
-
-class Worker:
-    """`worker`, the service for the server alone. The first `describe` says which session this process is for."""
-
-    def __init__(self, loop: Loop, peer: Peer) -> None:
-        self.agent: Agent | None = None
-        self._loop, self._peer = loop, peer
-        self._env = dict(os.environ)  # Commands get the terminal's environment as it was.
-
-    async def describe(self, state_folder: str, journal_path: str, cwd: str) -> Json:
-        if not self.agent:
-            os.environ["MINI_HOME"] = state_folder
-            os.dup2(open_log(), 2)
-            self._open(Lane(Journal(journal_path), cwd, list(TOOLS)))
-        return {"sessionPath": journal_path, "cwd": cwd}
-
-    def _open(self, lane: Lane) -> None:
-        lane.replay()
-        accounts = Accounts()
-        agent = self.agent = Agent(self._loop, lane, accounts, self._env)
-        models = ModelsService(self._loop, self._peer, accounts, agent.asker)
-        self._lane_service = LaneService(self._loop, self._peer, lane, accounts, agent, models)
-        self._peer.provide(LANE, self._lane_service)
-        self._peer.provide(MODELS, models)
-        with suppress(Failure):  # A broken settings file must not lock anyone out of a session.
-            agent.asker.adopt_default()
-        agent.carry_on()
-
-    async def detach(self, presentation_id: str) -> None:
-        if self.agent:
-            self._lane_service.detach(presentation_id)
-
-
-def main() -> None:
-    with suppress(OSError):
-        os.setsid()  # Here, because not every build of Python lets posix_spawn do it.
-    os.chdir("/")
-    os.closerange(3, 1024)  # With a head start, it has whatever the terminal's shell left open.
-    loop = Loop()
-    connection = Connection(loop, os.dup(0), os.dup(1))
-    connection.max_backlog = sys.maxsize  # One event for fifty presentations may be a lot, but the server keeps up.
-    for fd in (0, 1):  # A stray print must not become a frame.
-        os.dup2(os.open(os.devnull, os.O_RDWR), fd)
-    peer = Peer(loop, connection, "server")
-    peer.provide(WORKER, worker := Worker(loop, peer))
-    loop.run(peer.closed)
-    if worker.agent:
-        worker.agent.leave()
-    os._exit(0)  # Leaving is just a crash that nobody minds: the journal has all that the next worker needs.
