@@ -50,8 +50,9 @@ def start_server() -> None:
 def run(flags: dict[str, str], text: str) -> int:
     import selectors
 
-    from mini_proto import Failure, Loop
+    from mini_proto import Failure, Loop, check_state_folder
 
+    check_state_folder()
     if "--serve" in flags:
         import mini_server
 
@@ -74,6 +75,10 @@ def terminal_mode(loop: Loop, flags: dict[str, str], prompt: str) -> int:
 
     if not (os.isatty(0) and os.isatty(1)):
         raise Failure("There is no terminal here. Use -p TEXT to run one prompt.")
+    try:
+        import curses  # noqa: F401
+    except ImportError:
+        raise Failure("This Python has no curses module. Install one that has, or use -p TEXT.") from None
     join = not (prompt or "--new" in flags or "--continue" in flags)
     client = start_client(loop, flags, {"screen": True, "join": join}, preview=os.get_terminal_size(1).lines)
     import mini_tui

@@ -37,7 +37,8 @@ them, so a crash changes none: the last column is all that recovery means.
     aborting  the same three ends           idle
 
 The lesson is Frames, State, Events, Services, The reducer, The peer and The client.
-The appendices are An errand, Reading a lane, The connection, Tasks, The loop, Validation, Text, and The state folder.
+The appendices are An errand, Reading a lane, The connection, Tasks, The loop, Validation, Text, The state folder
+and Surroundings.
 """
 
 from __future__ import annotations
@@ -47,11 +48,13 @@ import heapq
 import json
 import os
 import re
+import resource
 import selectors
 import socket
 import time
 import types
 import typing
+import zlib
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import chdir, suppress
@@ -1635,8 +1638,9 @@ def ends_of(connected: socket.socket) -> tuple[int, int]:
 
 
 async def connect(loop: Loop, start_server: Callable[[], object]) -> tuple[int, int]:
-    """Connect to the server, starting one if none listens."""
-    path = state_path("mini.sock")
+    """Connect to the server of this process's surroundings, starting one if none listens."""
+    check_state_folder()
+    path = socket_path()
     deadline = loop.time() + SERVER_WAIT_S
     pause = 0.0
     while True:
@@ -2157,8 +2161,24 @@ MAX_LOG_BYTES = 1 << 20
 
 
 def state_path(*names: str) -> str:
-    folder = os.path.expanduser(os.environ.get("MINI_HOME") or "~/.mini")
-    return os.path.join(os.path.abspath(folder), *names)
+    folder = os.environ.get("MINI_HOME") or "~/.mini"
+    if folder.startswith("~"):
+        home = os.path.expanduser(folder.partition("/")[0])
+        if not os.path.isabs(home) or os.environ.get("HOME") == "":
+            raise Failure("There is no home folder to keep sessions in. Set HOME, or MINI_HOME, to a folder of yours.")
+    return os.path.join(os.path.abspath(os.path.expanduser(folder)), *names)
+
+
+def check_state_folder() -> None:
+    """Files of root's in a user's folder would lock that user out, and whoever owns the folder could plant a socket."""
+    folder = state_path()
+    existing = folder
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    owner = os.stat(existing).st_uid
+    if owner != os.geteuid() and (existing == folder or os.geteuid() == 0):
+        remedy = "Set HOME or MINI_HOME to a folder of your own (with sudo, use -H and not -E)"
+        raise Failure(f"Cannot keep state in {folder}: {existing} belongs to another user ({owner}). {remedy}.")
 
 
 def open_private(path: str, flags: int) -> int:
@@ -2186,8 +2206,42 @@ def explain(error: BaseException) -> str:
     return f"Internal error ({type(error).__name__}); the details are in {state_path('server.log')}."
 
 
+# --- Surroundings ---
+# A worker is the server's child, and a child cannot shed what confines its parent, nor take on what confines another
+# process. Were there one server, a mini inside a sandbox would run its commands outside it. So each set of surroundings
+# has a server, whose socket is named after them. What two ordinary terminals differ in is left out, and is sent along.
+
+NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
+CONFINEMENT_IN_STATUS = ("NoNewPrivs", "Seccomp", "CapBnd")
+CONFINING_LIMITS = (resource.RLIMIT_FSIZE, resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_CPU)
+OPEN_ELSEWHERE = (
+    "This session is open in a mini that has other surroundings: another host, a sandbox, or other limits. "
+    "Close it there, or use --new."
+)
+
+
+def socket_path() -> str:
+    return state_path("servers", f"{zlib.crc32(ascii(surroundings()).encode()):08x}.sock")
+
+
+def surroundings() -> list[object]:
+    root = os.stat("/")
+    facts: list[object] = [os.uname().nodename, root.st_dev, root.st_ino]
+    facts += [os.getuid(), os.geteuid(), os.getegid(), sorted({os.getegid(), *os.getgroups()})]
+    facts += map(resource.getrlimit, CONFINING_LIMITS)
+    # The rest is Linux's. Namespaces have the same numbers on every host, and two hosts may have one name.
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as boot_id:
+        facts.append(boot_id.read())
+    for name in NAMESPACES:
+        with suppress(OSError):
+            facts.append(os.readlink(f"/proc/self/ns/{name}"))
+    with suppress(OSError), open("/proc/self/status", errors="replace") as status:
+        facts += [line for line in status if line.startswith(CONFINEMENT_IN_STATUS)]
+    return facts
+
+
 def what_commands_inherit() -> AttachOptions:
     """What a worker takes from the presentation that asked for it, and not from the server that starts it."""
     umask = os.umask(0o077)
     os.umask(umask)
-    return {"env": dict(os.environ), "umask": umask}
+    return {"env": dict(os.environ), "umask": umask, "openFiles": resource.getrlimit(resource.RLIMIT_NOFILE)[0]}

@@ -12,14 +12,15 @@ import fcntl
 import gc
 import os
 import re
+import resource
 import signal
 import socket
 import stat
 import subprocess
 import zlib
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any, TypedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, TypedDict
 
 from mini_proto import (
     MAX_NAME_LENGTH,
@@ -35,6 +36,7 @@ from mini_proto import (
     SessionInfo,
     Timer,
     at_socket,
+    check_state_folder,
     ends_of,
     explain,
     from_json,
@@ -42,6 +44,7 @@ from mini_proto import (
     now_ms,
     open_log,
     open_private,
+    socket_path,
     state_path,
     validate,
 )
@@ -51,9 +54,7 @@ from mini_proto import (
 # `attach` ties the connection to a worker, and from then on any other call goes to that worker, so a presentation never
 # learns who answers what. The server knows nothing of lanes or models: it routes by what the worker has announced.
 
-IDLE_EXIT_S = (
-    10  # Outlasts a quick restart of the last presentation, and little else, so upgrades take effect.
-)
+IDLE_EXIT_S = 10  # Outlasts a quick restart of the last presentation, and little else, so upgrades take effect.
 
 
 class Catalog:
@@ -176,6 +177,8 @@ class Server:
             self._loop.unwatch(self._listener.fileno())
             self._loop.later(0.1, self._listen)
             return
+        if not is_alive(state_path("mini.sock")):
+            tidy_sockets()
         self._loop.spawn(self._host(Presentation(self._loop, ends, self._workers)))
 
     async def _host(self, presentation: Presentation) -> None:
@@ -300,6 +303,7 @@ def start_process(command: list[str], options: AttachOptions) -> tuple[subproces
                 stderr=log,
                 env=options.get("env"),
                 umask=options.get("umask", -1),
+                preexec_fn=open_files_setter(options.get("openFiles")),
                 start_new_session=True,  # Out of reach of a Ctrl+C that is meant for `--serve`.
             )
         assert process.stdout and process.stdin
@@ -307,6 +311,21 @@ def start_process(command: list[str], options: AttachOptions) -> tuple[subproces
             return process, (os.dup(process.stdout.fileno()), os.dup(process.stdin.fileno()))
     except (OSError, ValueError, IndexError, OverflowError, subprocess.SubprocessError) as error:
         raise Failure(f"Cannot start a worker: {error}.") from None
+
+
+def open_files_setter(wanted: int | None) -> Callable[[], None] | None:
+    """None if there is nothing to change, as is usual, which lets Popen start the process sooner."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if wanted is None or wanted == soft:
+        return None
+
+    def set_limit() -> None:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, max(wanted, hard)))
+        except (OSError, ValueError):  # Only root may raise the hard limit.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+    return set_limit
 
 
 def read_log() -> bytes:
@@ -419,60 +438,127 @@ def find_session(prefix: str, cwd: str, open_sessions: list[SessionInfo], create
 
 
 # --- The election ---
+# Each server has servers/NAME.sock, and holds a lock on NAME.lock for as long as it lives. A lock dies with its holder,
+# and can be seen from another sandbox or host, so that is how the living are told from the dead. mini.sock is a link to
+# one of the living, for plain clients. All of these change only under one more lock, which is held for a moment.
 
 
-def elect() -> tuple[int, socket.socket] | None:
-    """The lock and the listening socket, or None if another server has them. The lock dies with its holder."""
+class Office(NamedTuple):
+    """What the winner of an election holds."""
+
+    lock: int
+    listener: socket.socket
+
+
+def elect() -> Office | None:
+    """None if these surroundings have a server already."""
+    check_state_folder()
     try:
-        os.makedirs(state_path(), 0o700, exist_ok=True)
-        lock = open_private(state_path("mini.lock"), os.O_RDWR)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(lock)
-            return None
-        if (mode := os.stat(state_path()).st_mode) & 0o077 and not mode & stat.S_ISVTX:  # Never a folder like /tmp.
-            os.chmod(state_path(), mode & 0o700)
-        with suppress(FileNotFoundError):
-            os.unlink(state_path("mini.sock"))
-        listener = socket.socket(socket.AF_UNIX)
-        at_socket(state_path("mini.sock"), listener.bind)
-        os.chmod(state_path("mini.sock"), 0o600)
-        listener.listen(socket.SOMAXCONN)
+        make_state_folder()
+        with election_lock():
+            if is_alive(socket_path()):
+                return None
+            remove_the_dead()
+            office = take_office(socket_path())
+            link_plain_socket()
+            return office
     except OSError as error:
         reason = f"{error.strerror or error}. Set MINI_HOME to a folder that you can write to"
         raise Failure(f"Cannot use the state folder {state_path()}: {reason}.") from None
+
+
+def make_state_folder() -> None:
+    os.makedirs(state_path(), 0o700, exist_ok=True)
+    mode = os.stat(state_path()).st_mode
+    if mode & 0o077 and not mode & stat.S_ISVTX:  # Never a folder like /tmp.
+        os.chmod(state_path(), mode & 0o700)
+    os.makedirs(state_path("servers"), 0o700, exist_ok=True)
+
+
+@contextmanager
+def election_lock() -> Iterator[None]:
+    with open(state_path("election.lock"), "w", opener=open_private) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def lock_beside(path: str) -> str:
+    return f"{os.path.splitext(path)[0]}.lock"
+
+
+def is_alive(socket_file: str) -> bool:
+    """A server whose socket was deleted counts as dead. It serves those it has, and another takes its name."""
+    return os.path.exists(socket_file) and is_locked(lock_beside(os.path.realpath(socket_file)))
+
+
+def is_locked(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def remove_the_dead() -> None:
+    for file in files_in(state_path("servers")):
+        if not is_alive(f"{os.path.splitext(file.path)[0]}.sock"):
+            os.unlink(file.path)
+
+
+def take_office(path: str) -> Office:
+    lock = open_private(lock_beside(path), os.O_RDWR)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    listener = socket.socket(socket.AF_UNIX)
+    at_socket(path, listener.bind)
+    os.chmod(path, 0o600)
+    listener.listen(socket.SOMAXCONN)
     listener.setblocking(False)
-    return lock, listener
+    return Office(lock, listener)
 
 
-def resign(lock: int) -> None:
-    with suppress(OSError):
-        if os.path.samestat(os.stat(state_path("mini.lock")), os.fstat(lock)):
-            os.unlink(state_path("mini.sock"))
+def link_plain_socket() -> None:
+    """It stays with its server while that lives. Then it goes to another, this process's own if possible."""
+    link = state_path("mini.sock")
+    if is_alive(link):
+        return
+    with suppress(FileNotFoundError):
+        os.unlink(link)
+    for path in (socket_path(), *(file.path for file in files_in(state_path("servers")))):
+        if path.endswith(".sock") and is_alive(path):
+            os.symlink(os.path.relpath(path, state_path()), link)
+            return
+
+
+def tidy_sockets() -> None:
+    with suppress(OSError, Failure), election_lock():  # The state folder may be gone.
+        remove_the_dead()
+        link_plain_socket()
 
 
 # --- Starting ---
 
 
-def serve(lock: int, listener: socket.socket, worker_command: list[str]) -> None:
+def serve(office: Office, worker_command: list[str]) -> None:
     if "MINI_HOME" in os.environ:
         os.environ["MINI_HOME"] = state_path()  # It may be relative to the directory that is about to be left.
     os.chdir("/")
     loop = Loop()
-    listener.listen(socket.SOMAXCONN)  # Again, so that a client asking who listens is told of this process.
-    server = Server(loop, listener, worker_command)
+    office.listener.listen(socket.SOMAXCONN)  # Again, so that a client asking who listens is told of this process.
+    server = Server(loop, office.listener, worker_command)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         loop.on_signal(number, lambda: server.retired.resolve(None))
     loop.run(server.retired)
-    resign(lock)
+    office.listener.close()
+    os.close(office.lock)
+    tidy_sockets()
 
 
 def serve_in_foreground(worker_command: list[str]) -> None:
-    won = elect()
-    if not won:
-        raise Failure(f"A server is already running at {state_path('mini.sock')}.")
-    serve(*won, worker_command)
+    office = elect()
+    if not office:
+        raise Failure(f"A server is already running at {socket_path()}.")
+    serve(office, worker_command)
 
 
 def start_detached(worker_command: list[str]) -> None:
@@ -481,22 +567,21 @@ def start_detached(worker_command: list[str]) -> None:
     A fork skips an interpreter's start. The socket listens before the fork, so the presentation can connect at once,
     and it is the presentation that reports a bad state folder.
     """
-    won = elect()
-    if not won:
+    office = elect()
+    if not office:
         return
-    lock, listener = won
     middle = os.fork()
     if middle:
-        os.close(lock)
-        listener.close()
+        os.close(office.lock)
+        office.listener.close()
         with suppress(ChildProcessError):  # If SIGCHLD is ignored, there is nothing to wait for.
             os.waitpid(middle, 0)
         return
     try:
         os.setsid()
         if not os.fork():  # A second fork makes the server nobody's child.
-            forget_parent(keep=(lock, listener.fileno()))
-            serve(lock, listener, worker_command)
+            forget_parent(keep=(office.lock, office.listener.fileno()))
+            serve(office, worker_command)
     except BaseException as error:
         explain(error)
     finally:

@@ -25,16 +25,19 @@ import stat
 import sys
 import threading
 import time
+import types
+import typing
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, ParamSpec, TypedDict, TypeVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, ParamSpec, TypedDict, TypeVar, cast
 
 from mini_proto import (
     LANE,
     MAX_FRAME_BYTES,
     MAX_NAME_LENGTH,
     MODELS,
+    OPEN_ELSEWHERE,
     THINKING_LEVELS,
     WORKER,
     AssistantMessage,
@@ -50,7 +53,9 @@ from mini_proto import (
     EntryAdded,
     Event,
     Failure,
+    Field,
     Future,
+    ImageBlock,
     InputKind,
     Journaled,
     Json,
@@ -68,6 +73,7 @@ from mini_proto import (
     OperationKind,
     OperationResult,
     Outcome,
+    PartialResult,
     Peer,
     Progress,
     Queued,
@@ -80,7 +86,9 @@ from mini_proto import (
     TextBlock,
     Throttle,
     ToolCall,
+    ToolDetails,
     ToolResultMessage,
+    ToolStart,
     Usage,
     UserMessage,
     Watch,
@@ -90,18 +98,22 @@ from mini_proto import (
     ends_of,
     estimate_tokens,
     explain,
+    fields_of,
     from_json,
     is_stalled,
     new_id,
     now_ms,
     open_private,
+    parameters_of,
     printable,
     reduce,
+    refuse_constant,
     sniff,
     state_path,
     text_of,
     to_json,
     too_deep,
+    validate,
     validator,
 )
 
@@ -231,7 +243,7 @@ class Journal:
             except BlockingIOError:
                 file.close()
                 if time.monotonic() > deadline:
-                    raise Failure(f"Another process has locked the journal {self.path}.") from None
+                    raise Failure(OPEN_ELSEWHERE) from None
                 time.sleep(0.005)
         return self._file
 
@@ -506,7 +518,7 @@ class Agent:
 
     async def _run_call(self, call: ToolCall) -> ToolResultMessage:
         try:
-            arguments = arguments_of(call)
+            arguments = self._tools.arguments_of(call)
         except Failure as error:
             return result_message(call, f"{error} Nothing was run.", failed=True)
         if not TOOLS[call["name"]].repeatable:
@@ -521,11 +533,11 @@ class Agent:
 
     async def _reply(self) -> Message:
         """The model's next message. An overflow and a refusal each have a remedy; a failure is a message too."""
-        self._system = self._system or system_prompt(self._lane.cwd)
+        self._system = self._system or system_prompt(self._lane.cwd, self._tools.shell.program)
         history, compacted, plain_before = self._history, False, self._history.plain
 
         def request(target: Target) -> bytes:
-            return history.request(target, self._system, TOOL_SCHEMAS, self._lane.context.messages())
+            return history.request(target, self._system, self._tools.offered(), self._lane.context.messages())
 
         while True:
             try:
@@ -1158,134 +1170,203 @@ def well_formed(value: T) -> T:
     return value
 
 
-# --- Tool table ---
+# --- The toolbox ---
+# A tool is an async function. Its name, its docstring and its annotations are what the model is told, and what a call
+# is checked against. It gets a Job first, and returns a Result or raises Failure.
+
+MAX_RESULT_BYTES = 49_000  # With its note, a result stays under 50 KB.
+REMARKS = ("description", "explanation", "reason")  # Harmless. Any other unknown argument may change a call's meaning.
+SCHEMA_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
 
-def schema(optional: Sequence[str] = (), **properties: Json) -> Json:
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": [name for name in properties if name not in optional],
-    }
+class Result(NamedTuple):
+    text: str
+    image: ImageBlock | None = None
+    details: ToolDetails | None = None
+
+
+class Job(NamedTuple):
+    """One call, and what it may use."""
+
+    call_id: str
+    loop: Loop
+    lane: Lane
+    shell: Shell
+    files: FileTools
+    room: int  # How many bytes its result may have.
+
+
+ToolFunction = Callable[..., Awaitable[Result]]
 
 
 class Tool(NamedTuple):
-    description: str
-    parameters: Json
-    repeatable: bool = False  # Safe to run again after a crash.
+    function: ToolFunction
+    repeatable: bool  # Safe to run again after a crash.
 
 
-STRING = {"type": "string"}
-TOOLS = {
-    "read": Tool(
-        "Read a text file (up to 2000 lines or 50 KB a call) or an image.",
-        schema(
-            path=STRING,
-            offset={"type": "integer", "description": "First line, from 1"},
-            limit={"type": "integer", "description": "Number of lines"},
-            optional=("offset", "limit"),
-        ),
-        repeatable=True,
-    ),
-    "write": Tool(
-        "Create or replace a whole file, making its parent folders.",
-        schema(path=STRING, content=STRING),
-    ),
-    "edit": Tool(
-        "Replace exact text in a file. Each oldText must match the original file once, white space included, and "
-        "none may overlap. All edits apply, or none does.",
-        schema(path=STRING, edits={"type": "array", "items": schema(oldText=STRING, newText=STRING)}),
-    ),
-    "bash": Tool(
-        "Run a command in a new shell in the working directory, with no terminal or stdin. Returns the end of its "
-        "output when the shell exits. Start servers with & and redirect their output to a file.",
-        schema(command=STRING, timeout={"type": "number", "description": "Seconds; no default"}, optional=("timeout",)),
-    ),
-}
-TOOL_SCHEMAS = [{"name": name, "description": t.description, "parameters": t.parameters} for name, t in TOOLS.items()]
+TOOLS: dict[str, Tool] = {}
 
 
-REMARKS = ("description", "explanation", "reason")  # Harmless. Any other unknown argument may change a call's meaning.
+def tool(repeatable: bool = False) -> Callable[[ToolFunction], ToolFunction]:
+    def register(function: ToolFunction) -> ToolFunction:
+        TOOLS[function.__name__] = Tool(function, repeatable)
+        return function
 
-
-def conform(value: Any, shape: Json, name: str) -> Any:
-    """Hold arguments to a schema. A near shape is accepted where it has only one reading."""
-    kind = shape["type"]
-    if isinstance(value, str) and kind != "string":
-        with suppress(ValueError, RecursionError):
-            value = well_formed(json.loads(value, strict=False))
-    match kind, value:
-        case "string", str():
-            return value
-        case "number", int() | float() if value >= 0 and not isinstance(value, bool):
-            return value
-        case "integer", int() | float() if value >= 0 and value % 1 == 0 and not isinstance(value, bool):
-            return int(value)
-        case "array", dict() | [_, *_]:
-            items = value if isinstance(value, list) else [value]
-            return [conform(item, shape["items"], f"{name}[{n}]") for n, item in enumerate(items)]
-        case "object", dict():
-            given = {key: item for key, item in value.items() if key in shape["properties"] and item is not None}
-            if unknown := [key for key, item in value.items() if item and key not in (*shape["properties"], *REMARKS)]:
-                raise Failure(f"{name} has no {unknown[0][:80]!r}; it takes {', '.join(shape['properties'])}.")
-            if missing := [key for key in shape["required"] if key not in given]:
-                raise Failure(f"{name} needs {' and '.join(missing)}.")
-            return {key: conform(item, shape["properties"][key], f"{name}.{key}") for key, item in given.items()}
-    wanted = {"string": "a string", "array": "a list that is not empty", "object": "an object"}
-    raise Failure(f"{name} must be {wanted.get(kind, f'a positive {kind}')}.")
-
-
-def arguments_of(call: Block) -> Json:
-    if call["name"] not in TOOLS:
-        raise Failure(f"There is no tool {call['name'][:80]!r}. The tools are {', '.join(TOOLS)}.")
-    if "invalid" in call:
-        raise Failure(call["invalid"])
-    arguments = call["arguments"]
-    if "oldText" in arguments and "edits" not in arguments:
-        edit = {key: value for key, value in arguments.items() if key != "path"}
-        arguments = {"path": arguments.get("path"), "edits": [edit]}
-    return cast("Json", conform(arguments, TOOLS[call["name"]].parameters, call["name"]))
+    return register
 
 
 class Toolbox:
-    """Runs one checked call, and turns whatever happens into its result."""
+    """Checks a call, runs it, and turns whatever happens into its result."""
 
     def __init__(self, loop: Loop, lane: Lane, env: dict[str, str], withhold: Callable[[str], str]) -> None:
-        self.files, self.shell = FileTools(lane.cwd), Shell(loop, lane.cwd, env, withhold)
+        self.shell = Shell(loop, lane, env, withhold)
+        self.files = FileTools(lane.cwd)
+        self._loop = loop
         self._lane = lane
-        self._loop, self._withhold = loop, withhold
+        self._withhold = withhold
 
-    async def run(self, call: Block, arguments: Json) -> Message:
-        which = {"toolCallId": call["id"], "toolName": call["name"]}
+    @property
+    def _names(self) -> list[str]:
+        return [name for name in TOOLS if name in self._lane.state["configuration"]["activeToolNames"]]
 
-        def show_tail(tail: str) -> None:
-            content = [text_block(self._withhold(tail))]
-            self._lane.report({"type": "tool_update", **which, "partialResult": {"content": content}})
+    def offered(self) -> list[Json]:
+        return list(map(description_of, self._names))
 
-        self.shell.on_progress = show_tail
-        self._lane.report({"type": "tool_start", **which, "args": call["arguments"], "startedAt": now_ms()})
+    def arguments_of(self, call: ToolCall) -> Json:
+        name = call["name"]
+        if name not in self._names:
+            raise Failure(f"There is no tool {name[:80]!r}. The tools are: {', '.join(self._names) or 'none'}.")
+        if "invalid" in call:
+            raise Failure(call["invalid"])
+        arguments: Json = straighten(call["arguments"], description_of(name)["parameters"], name)
+        for parameter in parameters_of(TOOLS[name].function):
+            if parameter.name in arguments:
+                validate(arguments[parameter.name], parameter.shape, f"{name}.{parameter.name}")
+            elif parameter.required:
+                raise Failure(f"{name} needs {parameter.name}.")
+        return arguments
+
+    async def run(self, call: ToolCall, arguments: Json) -> ToolResultMessage:
+        job = Job(call["id"], self._loop, self._lane, self.shell, self.files, MAX_RESULT_BYTES)
+        self._lane.report(tool_start(call["id"], call["name"], call["arguments"]))
+        failed = True
         try:
-            if call["name"] == "bash":
-                result = await self.shell.run(**arguments)
-            else:
-                result = await self._loop.in_thread(lambda: getattr(self.files, call["name"])(**arguments))
+            result = await TOOLS[call["name"]].function(job, **arguments)
+            failed = False
         except Failure as error:
-            return result_message(call, self._withhold(str(error)), failed=True)
+            result = Result(str(error))
         except (OSError, UnicodeError) as error:
             reason = getattr(error, "strerror", None) or error
-            return result_message(
-                call, f"Cannot {call['name']} {arguments.get('path', '')[:500]}: {reason}.", failed=True
-            )
-        message = result_message(call, self._withhold(result.text))
-        message["content"] += [result.image] if result.image else []
+            result = Result(f"Cannot {call['name']} {str(arguments.get('path', ''))[:500]}: {reason}.")
+        message = result_message(call, self._withhold(result.text), failed)
+        if result.image:
+            message["content"].append(result.image)
         if result.details:
             message["details"] = {k: self._withhold(v) if k == "diff" else v for k, v in result.details.items()}
         return message
 
 
+def tool_start(call_id: str, name: str, arguments: Json) -> ToolStart:
+    return {"type": "tool_start", "toolCallId": call_id, "toolName": name, "args": arguments, "startedAt": now_ms()}
+
+
+@functools.cache
+def description_of(name: str) -> Json:
+    function = TOOLS[name].function
+    purpose = " ".join((function.__doc__ or "").split())
+    return {"name": name, "description": purpose, "parameters": object_schema(parameters_of(function))}
+
+
+def object_schema(fields: list[Field]) -> Json:
+    return {
+        "type": "object",
+        "properties": {field.name: schema_of(field.shape) for field in fields},
+        "required": [field.name for field in fields if field.required],
+    }
+
+
+def schema_of(shape: Any) -> Json:
+    """The JSON Schema for an annotation. `Annotated[int, "text"]` adds a description."""
+    origin = typing.get_origin(shape) or shape
+    inner = typing.get_args(shape)
+    if shape in SCHEMA_TYPES:
+        return {"type": SCHEMA_TYPES[shape]}
+    if origin is Annotated:
+        return schema_of(inner[0]) | {"description": inner[1]}
+    if origin is Literal:
+        return schema_of(type(inner[0])) | {"enum": list(inner)}
+    if origin in (typing.Union, types.UnionType):
+        options = [schema_of(option) for option in inner if option is not type(None)]
+        return options[0] if len(options) == 1 else {"anyOf": options}
+    if origin in (list, Sequence):
+        return {"type": "array", "items": schema_of(inner[0] if inner else Any)}
+    if origin in (dict, Mapping):
+        return {"type": "object"}
+    if typing.is_typeddict(shape):
+        return object_schema(fields_of(shape))
+    return {}
+
+
+def straighten(value: Any, schema: Json, where: str) -> Any:
+    """Models often send a near shape, such as a list as a string of JSON. Take what has only one reading."""
+    kind = schema.get("type")
+    if isinstance(value, str) and kind not in ("string", None):
+        with suppress(ValueError, RecursionError):
+            value = well_formed(json.loads(value, strict=False, parse_constant=refuse_constant))
+    if kind == "integer" and isinstance(value, float) and value.is_integer():
+        return int(value)
+    if kind == "array" and isinstance(value, dict):
+        value = [value]
+    if kind == "array" and isinstance(value, list):
+        return [straighten(item, schema["items"], f"{where}[{index}]") for index, item in enumerate(value)]
+    if isinstance(value, dict) and "properties" in schema:
+        return straighten_object(value, schema["properties"], where)
+    return value
+
+
+def straighten_object(given: Json, properties: Json, where: str) -> Json:
+    if "edits" in properties and "edits" not in given and "oldText" in given:
+        given = {"path": given.get("path"), "edits": {name: given[name] for name in given if name != "path"}}
+    straight = {}
+    for name, value in given.items():
+        if name in properties and value is not None:
+            straight[name] = straighten(value, properties[name], f"{where}.{name}")
+        elif value and name not in REMARKS:
+            raise Failure(f"{where} has no {name[:80]!r}; it takes {', '.join(properties)}.")
+    return straight
+
+
+class Edit(TypedDict):
+    oldText: str
+    newText: str
+
+
+@tool(repeatable=True)
+async def read(
+    job: Job, path: str, offset: Annotated[int, "First line, from 1"] = 0, limit: Annotated[int, "Number of lines"] = 0
+) -> Result:
+    """Read a text file (up to 2000 lines or 50 KB a call) or an image."""
+    if offset < 0 or limit < 0:
+        raise Failure("offset and limit must be positive.")
+    return await job.loop.in_thread(lambda: job.files.read(path, offset, limit))
+
+
+@tool()
+async def write(job: Job, path: str, content: str) -> Result:
+    """Create or replace a whole file, making its parent folders."""
+    return await job.loop.in_thread(lambda: job.files.write(path, content))
+
+
+@tool()
+async def edit(job: Job, path: str, edits: list[Edit]) -> Result:
+    """Replace exact text in a file. Each oldText must match the original file once, white space included, and none
+    may overlap. All edits apply, or none does."""
+    return await job.loop.in_thread(lambda: job.files.edit(path, edits))
+
+
 # --- File tools ---
 
-MAX_RESULT_LINES, MAX_RESULT_BYTES = 2000, 49_000  # With its note, a result stays under 50 KB.
+MAX_RESULT_LINES = 2000
 MAX_IMAGE_BYTES = 3 << 20
 MAX_EDIT_BYTES = 256 << 20
 DIFF_CONTEXT_LINES, MAX_DIFF_LINES = 2, 400
@@ -1293,14 +1374,6 @@ IMAGE_TYPES = {rb"\x89PNG\r\n": "png", rb"\xff\xd8\xff": "jpeg", rb"GIF8[79]a": 
 
 if TYPE_CHECKING:
     Splice = tuple[int, int, str]  # The start and end of some text, and what takes its place.
-
-
-class Result(NamedTuple):
-    """What a tool gives back. A tool that fails raises Failure."""
-
-    text: str
-    image: Block | None = None
-    details: Json | None = None
 
 
 class TextFile:
@@ -1514,10 +1587,13 @@ def save(path: str, data: bytes) -> None:
 
 
 def overwrite(file: io.FileIO, data: bytes) -> None:
+    mode = os.fstat(file.fileno()).st_mode
     file.seek(0)
     while (at := file.tell()) < len(data):
         file.write(memoryview(data)[at:])
     file.truncate()
+    with suppress(PermissionError):  # Writing clears setuid and setgid, and only the owner can put them back.
+        os.fchmod(file.fileno(), mode)
     sync(file.fileno())
 
 
@@ -1601,19 +1677,35 @@ class FileTools:
         return Result(f"Edited {path}, from line {details['firstChangedLine']}.", details=details)
 
 
-# --- The shell ---
+# --- Commands ---
+# A command runs in a session of its own, so it has no terminal, and all that it starts can be found. A killed worker
+# can clean nothing up, so a small `sh` stands guard: it is told each command's id, and kills that command if its pipe
+# from the worker closes. The worker stops a command through the guard too, so the killing is written once.
 
-MAX_SAVED_OUTPUT_BYTES, SAVED_OUTPUTS = 8 << 20, 16
-TAIL_BYTES = 4 * MAX_RESULT_BYTES  # Before cleaning, which may shrink it a lot.
 LINGER_S = 0.05  # After the shell exits, for the last words of a `> >(tee log)`.
-STOP_GRACE_S = 0.3  # Between SIGTERM and SIGKILL: enough for git to remove its lock.
+STOP_GRACE_S = 0.5  # Between SIGTERM and SIGKILL: enough for git to remove its lock.
+PROGRESS_INTERVAL_S = 0.1
+MAX_SAVED_OUTPUT_BYTES = 8 << 20
+SAVED_OUTPUTS = 16
+TAIL_BYTES = 4 * MAX_RESULT_BYTES  # Before cleaning, which may shrink it a lot.
 
-# The command arrives on stdin once the guard knows the group, so that no instant is unguarded. It may have any length.
-GATE = 'IFS= read -r -d "" mini_command && exec </dev/null && eval -- "$mini_command"'
-# It acts when the worker's end of the pipe closes, however the worker dies.
-GUARD = 'while read -r line; do id=$line; done; [ -n "$id" ] || exit; kill -s KILL -- "-$id"'
-if sys.platform == "linux":  # Elsewhere -s is missing, or means something else.
-    GUARD += '; pkill -KILL -s "$id"'  # For those, like timeout(1), that left the group but not the session.
+# Some children, such as timeout(1), leave the process group. On Linux, /proc finds those that are still in the session.
+GUARD = """
+signal() {
+    name=$1
+    kill "-$name" "-$id"
+    for stat in /proc/[0-9]*/stat; do
+        read -r fields <"$stat" || continue
+        set -- ${fields##*) }
+        if [ "$4" = "$id" ] && [ "$3" != "$id" ]; then kill "-$name" "${fields%% *}"; fi
+    done
+}
+id=
+while read -r line; do
+    if [ "$line" = TERM ]; then signal TERM; else id=$line; fi
+done
+if [ -n "$id" ]; then signal KILL; fi
+"""
 NO_INTERACTION = {
     **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR", "HGEDITOR", "SVN_EDITOR"), "false"),
     **dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER", "GH_PAGER", "SYSTEMD_PAGER", "AWS_PAGER"), "cat"),
@@ -1622,17 +1714,123 @@ NO_INTERACTION = {
 }
 
 
-def clean_output(data: bytes | bytearray) -> str:
-    """What a terminal would have left on the screen, more or less."""
-    text = data.decode(errors="replace")
-    if "\r" in text:
-        frames = ([printable(frame) for frame in line.split("\r")] for line in text.split("\n"))
-        return "\n".join(next(filter(None, reversed(line)), "") for line in frames)
-    return printable(text)
+@tool()
+async def bash(job: Job, command: str, timeout: Annotated[float, "Seconds; no default"] = 0) -> Result:
+    """Run a command in a new shell in the working directory, with no terminal or stdin. Returns the end of its output
+    when the shell exits. Start servers with & and redirect their output to a file."""
+    if timeout < 0:
+        raise Failure("timeout must be positive.")
+    return await job.shell.run(job.call_id, command, min(timeout, 1e9), job.room)
+
+
+class Shell:
+    """Runs one command at a time. The loop reads its output, and a thread only waits for it to exit."""
+
+    def __init__(self, loop: Loop, lane: Lane, env: dict[str, str], withhold: Callable[[str], str]) -> None:
+        self._loop = loop
+        self._lane = lane
+        self._withhold = withhold
+        self._env = env | NO_INTERACTION | {"PWD": lane.cwd}
+        self._guard = Guard()
+
+    @functools.cached_property
+    def program(self) -> str:
+        import shutil
+
+        bash = shutil.which("bash", path=self._env.get("PATH", os.defpath))
+        return bash if bash and os.path.isabs(bash) else "/bin/sh"
+
+    async def run(self, call_id: str, command: str, timeout: float | None, room: int) -> Result:
+        if "\0" in command:
+            raise Failure("The command holds a NUL character. Write it as \\0 in printf.")
+        output = Output()
+        progress = Throttle(self._loop, PROGRESS_INTERVAL_S, lambda: self._show(call_id, output))
+
+        def take(data: bytes) -> None:
+            output.add(data)
+            progress.request()
+
+        pipe = OutputPipe(self._loop, take)
+        try:
+            problem = await self._supervise(self._start(pipe), pipe, command, timeout)
+        finally:
+            pipe.close()
+            progress.cancel()
+        text = output.report(self._withhold)
+        if problem:
+            raise Failure(f"{text}\n[{problem}]".removeprefix("\n"))
+        return Result(text or "(no output)")
+
+    def _start(self, pipe: OutputPipe) -> subprocess.Popen[bytes]:
+        cwd = self._lane.cwd
+        try:
+            return spawn([self.program], output=pipe.write_end, cwd=cwd, env=self._env)
+        except OSError as error:
+            if not os.path.isdir(cwd):
+                raise Failure(f"The session's directory {cwd} no longer exists, so no command can run there.") from None
+            raise Failure(f"Cannot start {self.program}: {error}.") from None
+        finally:
+            os.close(pipe.write_end)
+
+    async def _supervise(
+        self, shell: subprocess.Popen[bytes], pipe: OutputPipe, command: str, timeout: float | None
+    ) -> str:
+        """Returns what went wrong, if anything did. The shell gets its command only once the guard knows of it."""
+        self._guard.watch(shell.pid)
+        exited = self._loop.in_thread(lambda: shell.communicate(script_for(command)))
+        try:
+            in_time = await self._loop.settles(exited, within=timeout)
+        except Cancelled:
+            await self._stop(shell.pid, pipe)
+            return "Aborted by the user."
+        if not in_time:
+            await self._stop(shell.pid, pipe)
+            return f"Timed out after {timeout:g} s, and was killed."
+        self._guard.stand_down()  # Background jobs live on.
+        await self._loop.settles(pipe.ended, within=LINGER_S)
+        if shell.returncode < 0:
+            return f"Killed by signal {-shell.returncode}."
+        if shell.returncode:
+            return f"Exit status {shell.returncode}."
+        return ""
+
+    async def _stop(self, group: int, pipe: OutputPipe) -> None:
+        """The shell may go at once, so the grace lasts until its children have gone too."""
+        self._guard.watch(group)
+        self._guard.terminate()
+        deadline = self._loop.time() + STOP_GRACE_S
+        try:
+            while self._loop.time() < deadline and (group_exists(group) or not pipe.ended.done):
+                await self._loop.sleep(0.01)
+        finally:
+            guard = self._guard.release()
+        await self._loop.in_thread(guard.wait)
+
+    def _show(self, call_id: str, output: Output) -> None:
+        tail: PartialResult = {"content": [text_block(self._withhold(output.last(2000, 10)[0]))]}
+        self._lane.report({"type": "tool_update", "toolCallId": call_id, "toolName": "bash", "partialResult": tail})
+
+
+def script_for(command: str) -> bytes:
+    """It goes in on stdin, so it may have any length. Cut short by a crash, it lacks its brace and none of it runs."""
+    quoted = command.replace("'", "'\\''")
+    return f"{{ exec </dev/null; eval ' {quoted}'; }}\n".encode()
+
+
+def group_exists(group: int) -> bool:
+    try:
+        os.killpg(group, 0)
+    except OSError:
+        return False
+    return True
 
 
 def spawn(
-    command: list[str], stdin: int | None = None, output: int | None = None, cwd: str = "/", env: Json | None = None
+    command: list[str],
+    stdin: int | None = None,
+    output: int | None = None,
+    cwd: str = "/",
+    env: dict[str, str] | None = None,
 ) -> subprocess.Popen[bytes]:
     """In a session of its own, so with no terminal. By default it reads from a pipe, and its output is dropped."""
     import subprocess
@@ -1648,6 +1846,68 @@ def spawn(
         env=env or {"PATH": f"{os.defpath}:{os.environ.get('PATH', '')}"},
         start_new_session=True,
     )
+
+
+class Guard:
+    """Owns the process that runs GUARD. It is started when it is first needed, and again if it has gone."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def watch(self, group: int) -> None:
+        if not self._process or self._process.poll() is not None:
+            self._process = spawn(["/bin/sh", "-c", GUARD])
+        self._tell(str(group))
+
+    def stand_down(self) -> None:
+        self._tell("")
+
+    def terminate(self) -> None:
+        self._tell("TERM")
+
+    def release(self) -> subprocess.Popen[bytes]:
+        """Make it do what it would at this worker's death. Returns its process, which exits when that is done."""
+        process = self._process
+        assert process and process.stdin
+        process.stdin.close()
+        self._process = None
+        return process
+
+    def _tell(self, line: str) -> None:
+        assert self._process and self._process.stdin
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(f"{line}\n".encode())
+
+
+class OutputPipe:
+    """Owns the reading end of a command's output."""
+
+    def __init__(self, loop: Loop, on_data: Callable[[bytes], None]) -> None:
+        self.ended: Future[None] = Future()  # No process has the writing end any more.
+        self._loop = loop
+        self._on_data = on_data
+        self._read_end, self.write_end = os.pipe()
+        os.set_blocking(self._read_end, False)
+        loop.watch(self._read_end, self._read)
+
+    def _read(self) -> None:
+        with suppress(BlockingIOError):
+            data = os.read(self._read_end, 1 << 20)
+            if data:
+                self._on_data(data)
+            else:
+                self._loop.unwatch(self._read_end)
+                self.ended.resolve(None)
+
+    def close(self) -> None:
+        """Background jobs may go on writing, even after this worker. With `cat` reading, they come to no harm."""
+        self._read()
+        self._loop.unwatch(self._read_end)
+        if not self.ended.done:
+            os.set_blocking(self._read_end, True)
+            with suppress(OSError):
+                spawn(["cat"], stdin=self._read_end)
+        os.close(self._read_end)
 
 
 class Output:
@@ -1693,98 +1953,13 @@ class Output:
         return path
 
 
-class Shell:
-    """The `bash` tool. It runs on the loop, which reads the output; a thread only waits for the shell to exit."""
-
-    def __init__(self, loop: Loop, cwd: str, env: dict[str, str], withhold: Callable[[str], str]) -> None:
-        self.on_progress: Callable[[str], None] = lambda tail: None
-        self._loop, self._cwd, self._withhold = loop, cwd, withhold
-        self._env = env | NO_INTERACTION | {"PWD": cwd}
-        self._guard: subprocess.Popen[bytes] | None = None
-
-    async def run(self, command: str, timeout: float = 0) -> Result:
-        if "\0" in command:
-            raise Failure("The command holds a NUL character. Write it as \\0 in printf.")
-        output = Output()
-        progress = Throttle(self._loop, 0.1, lambda: self.on_progress(output.last(2000, 10)[0]))
-        shell, pipe = self._start()
-
-        closed: Future[None] = Future()
-
-        def take_output() -> None:
-            with suppress(BlockingIOError):
-                if data := os.read(pipe, 1 << 20):
-                    output.add(data)
-                    progress.request()
-                else:
-                    self._loop.unwatch(pipe)
-                    closed.resolve(None)
-
-        self._loop.watch(pipe, take_output)
-        try:
-            self._tell_guard(str(shell.pid))
-            problem = await self._wait(shell, command, timeout)
-            self._tell_guard("")
-            await self._loop.settles(closed, within=LINGER_S)
-        finally:
-            take_output()
-            self._loop.unwatch(pipe)
-            progress.cancel()
-            if not closed.done:  # Background jobs have the pipe, and may go on writing even after this worker.
-                os.set_blocking(pipe, True)
-                spawn(["cat"], stdin=pipe)
-            os.close(pipe)
-        text = output.report(self._withhold)
-        if problem:
-            raise Failure(f"{text}\n[{problem}]".removeprefix("\n"))
-        return Result(text or "(no output)")
-
-    def _start(self) -> tuple[subprocess.Popen[bytes], int]:
-        if not os.path.isdir(self._cwd):
-            raise Failure(f"The session's directory {self._cwd} no longer exists, so no command can run there.")
-        pipe, its_end = os.pipe()
-        os.set_blocking(pipe, False)
-        try:
-            return spawn(["bash", "-c", GATE], output=its_end, cwd=self._cwd, env=self._env), pipe
-        except OSError as error:
-            os.close(pipe)
-            raise Failure(f"Cannot start bash: {error}.") from None
-        finally:
-            os.close(its_end)
-
-    async def _wait(self, shell: subprocess.Popen[bytes], command: str, timeout: float) -> str:
-        """Returns what went wrong, if anything did."""
-
-        exited = self._loop.in_thread(lambda: shell.communicate(command.encode() + b"\0"))
-        try:
-            if await self._loop.settles(exited, within=min(timeout, 1e9)):
-                status = shell.returncode
-                return f"Killed by signal {-status}." if status < 0 else f"Exit status {status}." if status else ""
-            problem = f"Timed out after {timeout:g} s, and was killed."
-        except Cancelled:
-            problem = "Aborted by the user."
-        try:
-            with suppress(OSError):
-                os.killpg(shell.pid, signal.SIGTERM)
-            await self._loop.settles(exited, within=STOP_GRACE_S)
-        finally:
-            with suppress(OSError):
-                os.killpg(shell.pid, signal.SIGKILL)
-            self._release_guard()
-        return problem
-
-    def _tell_guard(self, group: str) -> None:
-        if group and (not self._guard or self._guard.poll() is not None):
-            self._guard = spawn(["/bin/sh", "-c", GUARD])
-        if self._guard and self._guard.stdin:
-            with suppress(BrokenPipeError):
-                self._guard.stdin.write(f"{group}\n".encode())
-
-    def _release_guard(self) -> None:
-        """It does what it would at this worker's death. The next command gets a new one."""
-        if self._guard and self._guard.stdin:
-            self._guard.stdin.close()
-        self._guard = None
+def clean_output(data: bytes | bytearray) -> str:
+    """What a terminal would have left on the screen, more or less."""
+    text = data.decode(errors="replace")
+    if "\r" in text:
+        frames = ([printable(frame) for frame in line.split("\r")] for line in text.split("\n"))
+        return "\n".join(next(filter(None, reversed(line)), "") for line in frames)
+    return printable(text)
 
 
 # --- Instructions ---
@@ -1795,12 +1970,14 @@ Use the tools to do what is asked: look before you change, keep changes small, a
 edit to change a file, and write for a new one. Answer briefly, in Markdown."""
 
 
-def system_prompt(cwd: str) -> str:
+def system_prompt(cwd: str, shell: str) -> str:
     """It holds no date or other changing fact, so that prompt caches hit."""
     folders = [cwd]
     while folders[0] != "/":
         folders.insert(0, os.path.dirname(folders[0]))
     parts = [SYSTEM_PROMPT.format(cwd=cwd)]
+    if not shell.endswith("bash"):
+        parts.append("There is no bash here, so commands run in POSIX sh.")
     for path in dict.fromkeys(os.path.join(folder, "AGENTS.md") for folder in (state_path(), *folders)):
         if not os.path.isfile(path) or os.stat(os.path.dirname(path)).st_mode & stat.S_IWOTH:  # Anyone could plant it.
             continue
@@ -2669,9 +2846,14 @@ def tls_context() -> ssl.SSLContext:
     import ssl
 
     context = ssl.create_default_context()
-    for variable in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
-        if os.path.isfile(bundle := os.environ.get(variable, "")):
-            context.load_verify_locations(bundle)
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 sets it, which refuses many an office's authority.
+    bundles = [os.environ.get(name, "") for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")]
+    own = ssl.get_default_verify_paths()
+    has_own = own.cafile or (own.capath and os.listdir(own.capath))
+    if not has_own:  # As with python.org's build for macOS.
+        bundles.append("/etc/ssl/cert.pem")
+    for bundle in filter(os.path.isfile, bundles):
+        context.load_verify_locations(bundle)
     return context
 
 
