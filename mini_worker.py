@@ -23,16 +23,27 @@ import signal
 import socket
 import stat
 import sys
-import threading
 import time
 import types
 import typing
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, ParamSpec, TypedDict, TypeVar, cast
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    BinaryIO,
+    Literal,
+    NamedTuple,
+    ParamSpec,
+    TypedDict,
+    TypeVar,
+    cast,
+)
 
 from mini_proto import (
+    CHARACTERS_PER_TOKEN,
     LANE,
     MAX_FRAME_BYTES,
     MAX_NAME_LENGTH,
@@ -130,7 +141,7 @@ P = ParamSpec("P")
 # One file of JSON lines: a header, and then the lane's journaled events, with a few records that no presentation sees.
 # It is only ever appended to, so a crash can tear its last line and nothing else. A lock keeps a second worker out.
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Format 1 is the same, with fewer kinds of record.
 LOCK_WAIT_S = 3  # A dismissed worker has one second to go.
 
 
@@ -150,7 +161,39 @@ class ToolIntent(TypedDict):
     toolCallId: str
 
 
-Private = Header | ToolIntent
+class FileRead(TypedDict):
+    """Which lines of which content a `read` showed."""
+
+    type: Literal["file_read"]
+    toolCallId: str
+    path: str
+    digest: str
+    firstLine: int
+    lastLine: int | None  # None for the end of the file.
+
+
+class Patch(TypedDict):
+    at: int  # Where the new bytes are,
+    length: int  # how many they are,
+    was: str  # and the old ones, in base64.
+    firstLine: int  # The lines that the old ones were on.
+    lastLine: int
+    addedLines: int
+
+
+class FileChange(TypedDict):
+    """Enough to reverse a `write` or an `edit`, so the journal is also the undo log. It may hold secrets."""
+
+    type: Literal["file_change"]
+    toolCallId: str
+    path: str
+    before: str | None  # Digests of the content; None if there was no file.
+    after: str
+    patches: list[Patch]
+    newFolders: int
+
+
+Private = Header | ToolIntent | FileRead | FileChange
 Record = Journaled | Private
 
 
@@ -159,7 +202,7 @@ def must_sync(record: Record) -> bool:
     if record["type"] == "entry_added":
         entry = record["entry"]
         return entry["type"] == "compaction" or entry["message"]["role"] == "user"
-    return record["type"] != "usage"
+    return record["type"] not in ("usage", "file_read")
 
 
 class Journal:
@@ -278,6 +321,7 @@ class Lane:
         self.input_ids: set[str] = set()
         self.call_ids: set[str] = set()
         self.begun: set[str] = set()  # The calls whose intent is on record.
+        self.file_records: dict[str, FileRead | FileChange] = {}  # By call.
         self._publish = publish
         self._owed: list[Record] = []  # Applied while the journal could not be written.
 
@@ -316,6 +360,8 @@ class Lane:
                 pass
             case "tool_intent":
                 self.begun.add(record["toolCallId"])
+            case "file_read" | "file_change":
+                self.file_records[record["toolCallId"]] = record
             case "entry_added":
                 entry = record["entry"]
                 self.entries[entry["id"]] = entry
@@ -533,7 +579,7 @@ class Agent:
 
     async def _reply(self) -> Message:
         """The model's next message. An overflow and a refusal each have a remedy; a failure is a message too."""
-        self._system = self._system or system_prompt(self._lane.cwd, self._tools.shell.program)
+        self._system = self._system or self._tools.system_prompt()
         history, compacted, plain_before = self._history, False, self._history.plain
 
         def request(target: Target) -> bytes:
@@ -597,7 +643,6 @@ class Agent:
 
     async def leave(self) -> None:
         """Before the process exits: let a file change finish, and pay the journal what it is owed."""
-        self._tools.files.changing.acquire(timeout=1)
         self._lane.commit()
 
     def _launch(self) -> None:
@@ -781,9 +826,9 @@ MAX_HELD_EVENTS = 100_000
 
 
 class Subscription:
-    def __init__(self, presentation_id: str) -> None:
+    def __init__(self, presentation_id: str, held: list[Event]) -> None:
         self.presentation_id = presentation_id
-        self.held: list[Event] | None = []  # The events since the snapshot, until `start`.
+        self.held: list[Event] | None = held  # The events since the snapshot, until `start`.
 
 
 class Subscriptions:
@@ -792,10 +837,12 @@ class Subscriptions:
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
         self._by_id: dict[str, Subscription] = {}
+        self._unheard: list[Event] = []  # Notices from before anyone watched. No snapshot holds them.
 
     def open(self, presentation_id: str) -> str:
         subscription_id = new_id()
-        self._by_id[subscription_id] = Subscription(presentation_id)
+        self._by_id[subscription_id] = Subscription(presentation_id, held=self._unheard)
+        self._unheard = []
         return subscription_id
 
     def start(self, subscription_id: str) -> None:
@@ -809,6 +856,8 @@ class Subscriptions:
 
     def publish(self, event: Event) -> None:
         event["lane"] = "main"
+        if event["type"] == "notice" and not self._by_id:
+            self._unheard.append(event)
         for subscription_id in list(self._by_id):
             self._deliver(subscription_id, event)
 
@@ -852,7 +901,7 @@ class Session:
         self.accounts = Accounts()
         self.asker = Asker(loop, self.lane, self.accounts)
         self.compactor = Compactor(self.lane, self.asker)
-        tools = Toolbox(loop, self.lane, env, self.accounts.withhold_keys)
+        tools = Toolbox(loop, self.lane, env, self.accounts)
         self.agent = Agent(loop, self.lane, tools, self.asker, self.compactor)
         self.models = ModelsService(loop, peer, self.accounts, self.lane)
 
@@ -877,8 +926,11 @@ class LaneService:
             "models": self._session.models.state(),
         }
         transcript = lane.state["transcript"]
-        if newest and 0 < newest < len(transcript):
-            snapshot["lane"] = {**lane.state, "transcript": transcript[-newest:]}
+        if newest and newest > 0:
+            transcript = transcript[-newest:]
+        transcript = self._newest_that_fit(transcript)
+        if len(transcript) < len(lane.state["transcript"]):
+            snapshot["lane"] = {**lane.state, "transcript": transcript}
             snapshot["partial"] = True
         return {"subscriptionId": self._subscriptions.open(caller or presentation_id), "snapshot": snapshot}
 
@@ -956,11 +1008,37 @@ class LaneService:
         self._agent.begin({"type": "compaction_start", "reason": "manual", **starting()})
         require_completion(await self._agent.ended)
 
+    async def branch(self, tip_id: str | None = None) -> list[Entry]:
+        """As much of its end as a frame holds."""
+        self._require_entry(tip_id)
+        branch = self._lane.branch(tip_id or self._lane.state["tipId"])
+        touches = {touch.entry_id: touch for touch in touches_in(self._lane, branch)}
+        entries = list(map(for_the_wire, branch))
+        for entry in entries:
+            touch = touches.get(entry["id"])
+            if touch and entry["type"] == "message":
+                entry["changed"] = {"path": touch.name, "undoable": touch.change is not None}
+        return self._newest_that_fit(entries)
+
+    def _newest_that_fit(self, entries: list[Entry]) -> list[Entry]:
+        room = MAX_FRAME_BYTES - MAX_INPUT_BYTES - MAX_REPLY_CHARACTERS  # A snapshot also has a queue and a reply.
+        if self._lane.journal.size < room:
+            return entries
+        for count, entry in enumerate(reversed(entries)):
+            room -= len(to_json(entry))
+            if room < 0:
+                return entries[-max(count, 1) :]
+        return entries
+
     @command
-    async def navigate(self, entry_id: str | None) -> None:
+    async def navigate(self, entry_id: str | None, restore_files: bool = False) -> Outcome:
         self._require_idle()
         self._require_entry(entry_id)
+        outcome: Outcome = {"ok": True}
+        if restore_files:
+            outcome = put_files_back(self._lane, entry_id)
         self._lane.commit({"type": "navigation_end", "tipId": entry_id})
+        return outcome
 
     def _require_entry(self, entry_id: str | None) -> None:
         if entry_id is not None and entry_id not in self._lane.entries:
@@ -994,6 +1072,8 @@ class WorkerService:
     async def describe(self, state_folder: str, journal_path: str, cwd: str) -> Json:
         if not self.session:
             os.environ["MINI_HOME"] = state_folder
+            with suppress(OSError):  # Tools say so, if it is gone.
+                os.chdir(cwd)
             session = Session(self._loop, self._peer, Journal(journal_path), cwd, self._env)
             session.lane.replay()
             session.models.adopt_default()
@@ -1009,7 +1089,6 @@ class WorkerService:
 
 
 def main() -> None:
-    os.chdir("/")
     loop = Loop()
     # One event for fifty presentations may be a lot, but the server keeps up, so the backlog needs no limit.
     peer = Peer(loop, (os.dup(0), os.dup(1)), "server", max_backlog=sys.maxsize)
@@ -1174,7 +1253,8 @@ def well_formed(value: T) -> T:
 # A tool is an async function. Its name, its docstring and its annotations are what the model is told, and what a call
 # is checked against. It gets a Job first, and returns a Result or raises Failure.
 
-MAX_RESULT_BYTES = 49_000  # With its note, a result stays under 50 KB.
+MIN_RESULT_BYTES = 1000
+MAX_RESULT_BYTES = 50_000
 REMARKS = ("description", "explanation", "reason")  # Harmless. Any other unknown argument may change a call's meaning.
 SCHEMA_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
@@ -1192,7 +1272,7 @@ class Job(NamedTuple):
     loop: Loop
     lane: Lane
     shell: Shell
-    files: FileTools
+    secrets: Secrets
     room: int  # How many bytes its result may have.
 
 
@@ -1218,12 +1298,11 @@ def tool(repeatable: bool = False) -> Callable[[ToolFunction], ToolFunction]:
 class Toolbox:
     """Checks a call, runs it, and turns whatever happens into its result."""
 
-    def __init__(self, loop: Loop, lane: Lane, env: dict[str, str], withhold: Callable[[str], str]) -> None:
-        self.shell = Shell(loop, lane, env, withhold)
-        self.files = FileTools(lane.cwd)
+    def __init__(self, loop: Loop, lane: Lane, env: dict[str, str], accounts: Accounts) -> None:
         self._loop = loop
         self._lane = lane
-        self._withhold = withhold
+        self._accounts = accounts
+        self._shell = Shell(loop, lane.cwd, env)
 
     @property
     def _names(self) -> list[str]:
@@ -1246,8 +1325,13 @@ class Toolbox:
                 raise Failure(f"{name} needs {parameter.name}.")
         return arguments
 
-    async def run(self, call: ToolCall, arguments: Json) -> ToolResultMessage:
-        job = Job(call["id"], self._loop, self._lane, self.shell, self.files, MAX_RESULT_BYTES)
+    def system_prompt(self) -> str:
+        prompt = system_prompt(self._lane.cwd, self._shell.program, self._lane.notify)
+        return self._accounts.secrets().hide(prompt)
+
+    async def run(self, call: ToolCall, arguments: Json, window: int = 1 << 20) -> ToolResultMessage:
+        room = max(MIN_RESULT_BYTES, min(MAX_RESULT_BYTES, window // 4 * CHARACTERS_PER_TOKEN))
+        job = Job(call["id"], self._loop, self._lane, self._shell, self._accounts.secrets(), room)
         self._lane.report(tool_start(call["id"], call["name"], call["arguments"]))
         failed = True
         try:
@@ -1258,11 +1342,11 @@ class Toolbox:
         except (OSError, UnicodeError) as error:
             reason = getattr(error, "strerror", None) or error
             result = Result(f"Cannot {call['name']} {str(arguments.get('path', ''))[:500]}: {reason}.")
-        message = result_message(call, self._withhold(result.text), failed)
+        message = result_message(call, elide(job.secrets.hide(result.text), room), failed)
         if result.image:
             message["content"].append(result.image)
         if result.details:
-            message["details"] = {k: self._withhold(v) if k == "diff" else v for k, v in result.details.items()}
+            message["details"] = result.details
         return message
 
 
@@ -1336,69 +1420,86 @@ def straighten_object(given: Json, properties: Json, where: str) -> Json:
     return straight
 
 
-class Edit(TypedDict):
-    oldText: str
-    newText: str
+# --- Text files ---
+# The model is shown text with no byte-order mark and with \n for every line end. Changes are worked out on that text as
+# *splices*, and then carried over to the file's own, so that every byte outside them stays as it was.
 
-
-@tool(repeatable=True)
-async def read(
-    job: Job, path: str, offset: Annotated[int, "First line, from 1"] = 0, limit: Annotated[int, "Number of lines"] = 0
-) -> Result:
-    """Read a text file (up to 2000 lines or 50 KB a call) or an image."""
-    if offset < 0 or limit < 0:
-        raise Failure("offset and limit must be positive.")
-    return await job.loop.in_thread(lambda: job.files.read(path, offset, limit))
-
-
-@tool()
-async def write(job: Job, path: str, content: str) -> Result:
-    """Create or replace a whole file, making its parent folders."""
-    return await job.loop.in_thread(lambda: job.files.write(path, content))
-
-
-@tool()
-async def edit(job: Job, path: str, edits: list[Edit]) -> Result:
-    """Replace exact text in a file. Each oldText must match the original file once, white space included, and none
-    may overlap. All edits apply, or none does."""
-    return await job.loop.in_thread(lambda: job.files.edit(path, edits))
-
-
-# --- File tools ---
-
-MAX_RESULT_LINES = 2000
-MAX_IMAGE_BYTES = 3 << 20
 MAX_EDIT_BYTES = 256 << 20
-DIFF_CONTEXT_LINES, MAX_DIFF_LINES = 2, 400
-IMAGE_TYPES = {rb"\x89PNG\r\n": "png", rb"\xff\xd8\xff": "jpeg", rb"GIF8[79]a": "gif", rb"(?s)RIFF....WEBP": "webp"}
 
-if TYPE_CHECKING:
-    Splice = tuple[int, int, str]  # The start and end of some text, and what takes its place.
+
+class Splice(NamedTuple):
+    """Some text, and what takes its place."""
+
+    start: int
+    end: int
+    new: str
 
 
 class TextFile:
     """A whole file as text that encodes back to the very same bytes, even those that are invalid."""
 
     def __init__(self, path: str, name: str) -> None:
-        if require_file(path, name).st_size > MAX_EDIT_BYTES:
-            raise Failure(f"{name} is over 256 MiB. Change it with bash.")
-        with open(path, "rb") as file:
-            data = file.read()
-        self.mark, self.codec = sniff(data, name)
-        self._errors = "surrogateescape" if self.codec == "utf-8" else "surrogatepass"
-        self.text = str(memoryview(data)[len(self.mark) :], self.codec, self._errors)
+        self.path = path
+        self.name = name  # As the model wrote it.
+        self.stamp = stamp_of(path)
+        data = b""
+        if self.stamp:
+            if require_file(path, name).st_size > MAX_EDIT_BYTES:
+                raise Failure(f"{name} is over 256 MiB. Change it with bash.")
+            with open(path, "r+b") as file:  # Opened for writing, so that a read-only file is refused now.
+                data = file.read()
+        self.digest = digest_of(data) if self.stamp else None
+        self.mark, self._codec = sniff(data, name)
+        self._errors = "surrogateescape" if self._codec == "utf-8" else "surrogatepass"
+        self.text = str(memoryview(data)[len(self.mark) :], self._codec, self._errors)
+        self.shown = unify_line_ends(self.text, lone_cr=ends_lines_with_cr(self.text))
 
     def encode(self, text: str) -> bytes:
-        return self.mark + text.encode(self.codec, self._errors)
+        return text.encode(self._codec, self._errors)
 
     @property
     def has_invalid_bytes(self) -> bool:
         return not self.text.isascii() and bool(re.search("[\ud800-\udfff]", self.text))
 
-    @property
-    def is_legacy_encoded(self) -> bool:
-        """It has bytes above 127, and none of them are UTF-8."""
-        return not self.mark and self.has_invalid_bytes and not re.search("[^\0-\x7f\udc80-\udcff]", self.text)
+    def carry_over(self, splices: list[Splice]) -> Iterator[Splice]:
+        """From `shown` to `text`, where a line end may be two characters."""
+        if self.shown == self.text:
+            yield from splices
+            return
+        position = 0
+        extra = 0  # How many carriage returns come before `position`.
+
+        def advance(in_shown: int) -> int:
+            nonlocal position, extra
+            while position < in_shown + extra:
+                goal = in_shown + extra
+                extra += self.text.count("\r\n", position, goal + 1)
+                position = goal
+            return position
+
+        for splice in splices:
+            start = advance(splice.start)
+            yield Splice(start, advance(splice.end), splice.new.replace("\n", self._line_end_at(start)))
+
+    def _line_end_at(self, position: int) -> str:
+        """New lines end as this one does; on a last line with no end, as the one before it."""
+        line_end = re.compile(r"\r\n?|\n" if ends_lines_with_cr(self.text) else r"\r?\n")
+        found = line_end.search(self.text, position) or line_end.search(self.text, max(self.text.rfind("\n") - 1, 0))
+        return found[0] if found else "\n"
+
+
+def resolve(cwd: str, path: str) -> str:
+    if not path or "\0" in path:
+        raise Failure("path must name a file.")
+    path = os.path.expanduser(path)
+    if not os.path.isabs(path) and not os.path.isdir(cwd):
+        raise Failure(f"The session's directory {cwd} no longer exists. Use an absolute path.")
+    return os.path.realpath(os.path.join(cwd, path))
+
+
+def recorded_name(cwd: str, path: str) -> str:
+    """Relative where it can be, so that it still holds if the directory is renamed."""
+    return path.removeprefix(os.path.join(cwd, ""))
 
 
 def require_file(path: str, name: str) -> os.stat_result:
@@ -1411,38 +1512,10 @@ def require_file(path: str, name: str) -> os.stat_result:
     return status
 
 
-def read_image(data: bytes, kind: str, name: str) -> Result:
-    import base64
+def digest_of(data: bytes | bytearray) -> str:
+    import hashlib
 
-    if len(data) > MAX_IMAGE_BYTES:
-        raise Failure(f"{name} is an image of over 3 MB. Make a smaller copy with bash, and read that.")
-    image: Block = {"type": "image", "data": base64.b64encode(data).decode(), "mimeType": f"image/{kind}"}
-    return Result(f"{name}: a {kind} image of {len(data)} bytes.", image)
-
-
-def read_lines(file: io.TextIOWrapper, first: int, limit: int) -> Result:
-    """A page of lines, and how to get the next. Memory stays bounded, however long the file or its lines."""
-    line_number, text = 1, ""
-    while line_number < first:
-        if not (text := file.read(1 << 18)):
-            break
-        skipped = min(text.count("\n"), first - line_number)
-        line_number += skipped
-        text = text.split("\n", skipped)[-1] if line_number == first else ""
-    text = text[: MAX_RESULT_BYTES + 1] + file.read(max(0, MAX_RESULT_BYTES + 1 - len(text)))
-    if not text and first > 1:
-        raise Failure(f"offset {first} is past the end: the file has {line_number - 1} complete lines.")
-    fitting = text.encode()[:MAX_RESULT_BYTES].decode(errors="ignore")
-    whole, fitting = fitting == text, unify_line_ends(fitting)
-    *lines, rest = fitting.split("\n", limit)
-    if whole and (not rest or len(lines) < limit):
-        return Result(fitting or "(empty file)", details={"lines": len(lines) + bool(rest)})
-    if not lines:
-        remedy = f"Use bash for the rest of it (cut -c), or offset={first + 1} for the next line."
-        return Result(f"{rest}\n[Line {first} is cut here. {remedy}]", details={"lines": 1})
-    last = first + len(lines) - 1
-    note = f"[Lines {first}-{last} shown. Continue with offset={last + 1}.]"
-    return Result("\n".join([*lines, note]), details={"lines": len(lines)})
+    return hashlib.sha256(data).hexdigest()[:32]
 
 
 def ends_lines_with_cr(head: str) -> bool:
@@ -1451,30 +1524,444 @@ def ends_lines_with_cr(head: str) -> bool:
 
 
 def unify_line_ends(text: str, lone_cr: bool = False) -> str:
-    text = text.replace("\r\n", "\n") if "\r" in text else text
-    return text.replace("\r", "\n") if lone_cr else text
+    text = text.replace("\r\n", "\n")
+    if lone_cr:
+        return text.replace("\r", "\n")
+    return text
 
 
-def locate(text: str, edits: list[Json]) -> list[Splice]:
-    """Where each edit applies in `text`, whose line ends are all \\n. Raises unless every one is certain."""
+def first_bytes(text: str, size: int) -> str:
+    return text[:size].encode(errors="replace")[:size].decode(errors="ignore")
+
+
+def last_bytes(text: str, size: int) -> str:
+    return first_bytes(text[::-1], size)[::-1]
+
+
+def elide(text: str, size: int) -> str:
+    """At most `size` bytes, taken from both ends, with a count of what is between them."""
+    if len(text.encode(errors="replace")) <= size:
+        return text
+    half = max(0, size - 40) // 2
+    start = first_bytes(text, half)
+    end = last_bytes(text, half)
+    return f"{start}\n[… {len(text) - len(start) - len(end)} characters left out …]\n{end}"
+
+
+# --- Reading ---
+
+MAX_PAGE_LINES = 2000
+MAX_IMAGE_BYTES = 3 << 20
+MAX_SEEN_BYTES = 8 << 20  # No context holds a larger file, so what was read of one is not worth recording.
+NOTE_BYTES = 300  # Of a result's room, for saying what was left out.
+IMAGE_TYPES = {rb"\x89PNG\r\n": "png", rb"\xff\xd8\xff": "jpeg", rb"GIF8[79]a": "gif", rb"(?s)RIFF....WEBP": "webp"}
+
+
+class Page(NamedTuple):
+    text: str
+    whole_lines: int
+    reaches_end: bool
+
+
+@tool(repeatable=True)
+async def read(
+    job: Job, path: str, offset: Annotated[int, "First line, from 1"] = 0, limit: Annotated[int, "Number of lines"] = 0
+) -> Result:
+    """Read a text file (up to 2000 lines or 50 KB a call) or an image."""
+    if offset < 0 or limit < 0:
+        raise Failure("offset and limit must be positive.")
+    real = resolve(job.lane.cwd, path)
+    first = offset or 1
+    limit = min(limit or MAX_PAGE_LINES, MAX_PAGE_LINES)
+    result, sight = await job.loop.in_thread(lambda: read_file(job, real, path, first, limit))
+    if sight:
+        job.lane.commit(sight)
+    return result
+
+
+def read_file(job: Job, real: str, name: str, first: int, limit: int) -> tuple[Result, FileRead | None]:
+    size = require_file(real, name).st_size
+    with open(real, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as file:
+        head = file.peek(8192)
+        for magic, kind in IMAGE_TYPES.items():
+            if re.match(magic, head):
+                return image_result(file.read(MAX_IMAGE_BYTES + 1), kind, name), None
+        data = file.read(MAX_SEEN_BYTES + 1) if size <= MAX_SEEN_BYTES else None
+        source: BinaryIO = file if data is None else io.BytesIO(data)  # So that page and digest are of one content.
+        mark, codec = sniff(head, name)
+        source.read(len(mark))
+        lone_cr = ends_lines_with_cr(head[len(mark) :].decode(codec, "replace"))
+        wanted = job.room + job.secrets.longest
+        raw = text_from_line(io.TextIOWrapper(source, codec, "replace", None if lone_cr else "\n"), first, wanted + 1)
+    at_end = len(raw) <= wanted
+    raw = unify_line_ends(raw)
+    text = job.secrets.hide(raw)
+    hid_something = text != raw
+    if not at_end:
+        text = text[: len(text) - job.secrets.longest]  # Its end may be the start of a secret.
+    page = page_of(text, first, limit, job.room, at_end)
+    result = Result(page.text, details={"lines": page.whole_lines})
+    if data is None or (hid_something and WITHHELD in page.text):
+        return result, None
+    sight: FileRead = {
+        "type": "file_read",
+        "toolCallId": job.call_id,
+        "path": recorded_name(job.lane.cwd, real),
+        "digest": digest_of(data),
+        "firstLine": first,
+        "lastLine": None if page.reaches_end else first + page.whole_lines - 1,
+    }
+    return result, sight
+
+
+def image_result(data: bytes, kind: str, name: str) -> Result:
+    import base64
+
+    if len(data) > MAX_IMAGE_BYTES:
+        raise Failure(f"{name} is an image of over 3 MB. Make a smaller copy with bash, and read that.")
+    image: ImageBlock = {"type": "image", "data": base64.b64encode(data).decode(), "mimeType": f"image/{kind}"}
+    return Result(f"{name}: a {kind} image of {len(data)} bytes.", image)
+
+
+def text_from_line(file: io.TextIOWrapper[Any], first: int, size: int) -> str:
+    """Up to `size` characters. Memory stays bounded, however long the file or its lines."""
+    line_number = 1
+    text = ""
+    while line_number < first:
+        piece = file.read(1 << 18)
+        if not piece:
+            break
+        skipped = min(piece.count("\n"), first - line_number)
+        line_number += skipped
+        if line_number == first:
+            text = piece.split("\n", skipped)[-1]
+    text = text[:size] + file.read(max(0, size - len(text)))
+    if not text and first > 1:
+        raise Failure(f"offset {first} is past the end: the file has {line_number - 1} complete lines.")
+    return text
+
+
+def page_of(text: str, first: int, limit: int, room: int, at_end: bool) -> Page:
+    """The whole lines that fit, and a note of how to get the next."""
+    fitting = first_bytes(text, room - NOTE_BYTES)
+    *lines, rest = fitting.split("\n", limit)
+    if at_end and fitting == text and (not rest or len(lines) < limit):
+        return Page(text or "(empty file)", len(lines) + bool(rest), reaches_end=True)
+    if not lines:
+        remedy = f"Use bash for the rest of it (cut -c), or offset={first + 1} for the next line."
+        return Page(f"{rest}\n[Line {first} is cut after {len(rest)} characters. {remedy}]", 0, reaches_end=False)
+    last = first + len(lines) - 1
+    note = f"[Lines {first}-{last} shown. Continue with offset={last + 1}.]"
+    return Page("\n".join([*lines, note]), len(lines), reaches_end=False)
+
+
+# --- Changing ---
+# One rule keeps the user's work safe: nothing that the model was not shown is written back. `edit` replaces only text
+# that the model has quoted. `write` replaces everything, so the model must have seen everything, as it is now. Both
+# come down to splices, and the record that can reverse those is synced before the file is touched.
+
+DIFF_CONTEXT_LINES = 2
+MAX_DIFF_ROWS = 400
+MAX_COMPARED_LINES = 10_000  # Comparing more could take minutes.
+
+Gaps = list[tuple[int, int]]  # The first and last line of each part of a file that has not been seen.
+ALL_UNSEEN: Gaps = [(1, 1 << 40)]
+
+
+class Edit(TypedDict):
+    oldText: str
+    newText: str
+
+
+@tool()
+async def write(job: Job, path: str, content: str) -> Result:
+    """Create a file, making its parent folders, or replace one that you have read in full."""
+    if path.endswith("/"):
+        raise Failure(f"{path} names a directory. Give a file's path.")
+    real = resolve(job.lane.cwd, path)
+    file = await job.loop.in_thread(lambda: TextFile(real, path))
+    if file.text:
+        require_seen(job, file)
+    require_no_stand_in(file.text, content)
+    if file.mark:
+        content = content.removeprefix("\ufeff")
+    if "\r\n" in content:  # The model has chosen the line ends itself.
+        file.shown = file.text
+    splices = await job.loop.in_thread(lambda: differences(file.shown, content))
+    details = await apply_splices(job, file, splices)
+    details["lines"] = len(lines_of(content))
+    kept = ", keeping its line ends" if file.shown != file.text else ""
+    return Result(f"Wrote {path}{kept}.", details=details)
+
+
+@tool()
+async def edit(job: Job, path: str, edits: list[Edit]) -> Result:
+    """Replace exact text in a file. Each oldText must match the original file once, white space included, and none
+    may overlap. All edits apply, or none does."""
+    real = resolve(job.lane.cwd, path)
+    require_file(real, path)
+    file = await job.loop.in_thread(lambda: TextFile(real, path))
+    try:
+        splices = await job.loop.in_thread(lambda: locate(file, edits, job.secrets))
+    except Failure as miss:
+        raise Failure(f"Nothing was changed in {path}. {miss}") from None
+    details = await apply_splices(job, file, splices)
+    return Result(f"Edited {path}, from line {details.get('firstChangedLine', 1)}.", details=details)
+
+
+def require_seen(job: Job, file: TextFile) -> None:
+    if file.has_invalid_bytes:
+        raise Failure(f"{file.name} holds bytes that are not valid text, which write would lose. Use edit.")
+    versions = unseen_parts(job.lane, recorded_name(job.lane.cwd, file.path))
+    gaps = versions.get(file.digest)
+    if gaps == []:
+        return
+    if job.secrets.hide(file.text) != file.text:
+        raise Failure(f"{file.name} holds a key that cannot be read, which write would lose. Use edit.")
+    if gaps:
+        problem = f"You have not seen all of {file.name}. Read it from offset={gaps[0][0]}"
+    elif versions:
+        problem = f"{file.name} has changed since you last saw it. Read it again"
+    else:
+        problem = f"{file.name} exists, and none of it is in your context. Read it"
+    raise Failure(f"Nothing was written. {problem} and then write, or use edit.")
+
+
+def unseen_parts(lane: Lane, name: str) -> dict[str | None, Gaps]:
+    """For each version of a file that the model has met, by digest: the lines that its last request did not show.
+
+    This is worked out from the context, and so it holds after a restart, and is undone by a rewind or a compaction.
+    """
+    versions: dict[str | None, Gaps] = {}
+    for exchange in lane.context.exchanges:
+        was_sent = exchange is not lane.context.exchanges[-1]  # The model has not had the results of these calls yet.
+        for result in exchange.results:
+            record = lane.file_records.get(result["toolCallId"])
+            if not record or record["path"] != name or result["isError"] or "clipped" in result.get("details", {}):
+                continue
+            if record["type"] == "file_read":
+                gaps = versions.get(record["digest"], ALL_UNSEEN)
+                if was_sent:
+                    versions[record["digest"]] = gaps_after_read(gaps, record)
+            elif result["toolName"] == "write":
+                versions[record["after"]] = []
+            elif record["before"] in versions:
+                versions[record["after"]] = gaps_after_edit(versions[record["before"]], record)
+    return versions
+
+
+def gaps_after_read(gaps: Gaps, sight: FileRead) -> Gaps:
+    last = sys.maxsize if sight["lastLine"] is None else sight["lastLine"]
+    before = [(start, min(end, sight["firstLine"] - 1)) for start, end in gaps]
+    after = [(max(start, last + 1), end) for start, end in gaps]
+    return sorted({(start, end) for start, end in before + after if start <= end})
+
+
+def gaps_after_edit(gaps: Gaps, change: FileChange) -> Gaps:
+    """Gaps move with their lines, and one that touches a patch takes in the whole of it."""
+    for patch in reversed(change["patches"]):
+        moved = []
+        for start, end in gaps:
+            if start > patch["lastLine"]:
+                moved.append((start + patch["addedLines"], end + patch["addedLines"]))
+            elif end >= patch["firstLine"]:
+                moved.append((min(start, patch["firstLine"]), max(end, patch["lastLine"]) + patch["addedLines"]))
+            else:
+                moved.append((start, end))
+        gaps = moved
+    return gaps
+
+
+def require_no_stand_in(old: str, new: str) -> None:
+    if new.count(WITHHELD) > old.count(WITHHELD):
+        raise Failure(
+            f"{WITHHELD} only stands for a key, and must not be saved. Edit around it, or copy with bash."
+        )
+
+
+def locate(file: TextFile, edits: list[Edit], secrets: Secrets) -> list[Splice]:
+    """Where each edit applies. Raises unless every one is certain."""
+    if not edits:
+        raise Failure("edits is empty.")
+    all_ascii = all(each["oldText"].isascii() and each["newText"].isascii() for each in edits)
+    if not all_ascii and file.has_invalid_bytes:
+        raise Failure("The file is not UTF-8, so oldText and newText must be ASCII. For more, use bash (iconv).")
+    text = file.shown
     splices = []
-    for number, edit in enumerate(edits):
-        old, which = unify_line_ends(edit["oldText"]), f"edits[{number}].oldText"
+    for number, each in enumerate(edits):
+        old = unify_line_ends(each["oldText"])
+        new = unify_line_ends(each["newText"])
+        which = f"edits[{number}].oldText"
         if not old and text:
             raise Failure(f"{which} is empty. Quote the text to replace, or use write.")
-        if (start := text.find(old)) < 0:
-            raise Failure(f"{which} is not in the file. {closest(text, old)}")
-        if (again := text.find(old, start + 1)) >= 0:
-            lines = " and ".join(str(text.count("\n", 0, at) + 1) for at in (start, again))
-            raise Failure(f"{which} matches more than once (lines {lines}). Add nearby text to make it unique.")
-        splices.append((start, start + len(old), unify_line_ends(edit["newText"])))
+        start = text.find(old)
+        if start < 0:
+            raise Failure(f"{which} is not in the file. {explain_miss(secrets.hide(text), old)}")
+        if text.find(old, start + 1) >= 0:
+            raise Failure(f"{which} {explain_ambiguity(text, old)}")
+        require_no_stand_in(old, new)
+        splices.append(Splice(start, start + len(old), new))
     splices.sort()
-    if any(before[1] > after[0] or before == after for before, after in itertools.pairwise(splices)):
+    if any(one.end > other.start or one.start == other.start for one, other in itertools.pairwise(splices)):
         raise Failure("Two edits overlap. Merge them into one.")
+    if all(text[splice.start : splice.end] == splice.new for splice in splices):
+        raise Failure("newText is the same as oldText.")
     return splices
 
 
-def closest(text: str, old: str) -> str:
+def lines_of(text: str) -> list[str]:
+    """With their ends. `str.splitlines` would also break at a form feed, and at several characters more."""
+    return io.StringIO(text, newline="\n").readlines()
+
+
+def differences(old: str, new: str) -> list[Splice]:
+    """The splices that turn one text into another, by whole lines."""
+    import difflib
+
+    old_lines = lines_of(old)
+    new_lines = lines_of(new)
+    offsets = [0, *itertools.accumulate(map(len, old_lines))]
+    head = common_length(old_lines, new_lines)
+    tail = common_length(old_lines[head:][::-1], new_lines[head:][::-1])
+    removed = old_lines[head : len(old_lines) - tail]
+    added = new_lines[head : len(new_lines) - tail]
+    if max(len(removed), len(added)) > MAX_COMPARED_LINES:
+        return [Splice(offsets[head], offsets[head + len(removed)], "".join(added))]
+    return [
+        Splice(offsets[head + old_start], offsets[head + old_end], "".join(added[new_start:new_end]))
+        for step, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, removed, added).get_opcodes()
+        if step != "equal"
+    ]
+
+
+def common_length(one: list[str], other: list[str]) -> int:
+    pairs = zip(one, other, strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+async def apply_splices(job: Job, file: TextFile, splices: list[Splice]) -> ToolDetails:
+    data, change = await job.loop.in_thread(lambda: plan_change(job, file, splices))
+    details = await job.loop.in_thread(lambda: diff_of(file.shown, splices, job.secrets)) if file.stamp else {}
+    job.lane.commit(change)
+
+    def save_unless_changed() -> None:
+        if stamp_of(file.path) != file.stamp:
+            raise Failure(f"Something else changed {file.name} just now, so it was left alone. Read it again.")
+        if change["before"] != change["after"]:
+            save(file.path, data)
+
+    saved = job.loop.in_thread(save_unless_changed)
+    try:
+        await saved
+    finally:
+        await job.loop.settles(saved, within=None)  # Even after an abort, nothing else may start until this is over.
+    return details
+
+
+def plan_change(job: Job, file: TextFile, splices: list[Splice]) -> tuple[bytes, FileChange]:
+    """The new content, and the record that can reverse it."""
+    import base64
+
+    data = bytearray(file.mark)
+    patches: list[Patch] = []
+    copied_to = 0
+    line = 1
+    counted_to = 0
+    for shown, own in zip(splices, file.carry_over(splices), strict=True):
+        data += file.encode(file.text[copied_to : own.start])
+        copied_to = own.end
+        line += file.shown.count("\n", counted_to, shown.start)
+        counted_to = shown.start
+        old_line_ends = file.shown.count("\n", shown.start, shown.end)
+        new = file.encode(own.new)
+        patch: Patch = {
+            "at": len(data),
+            "length": len(new),
+            "was": base64.b64encode(file.encode(file.text[own.start : own.end])).decode(),
+            "firstLine": line,
+            "lastLine": line + old_line_ends,
+            "addedLines": shown.new.count("\n") - old_line_ends,
+        }
+        patches.append(patch)
+        data += new
+    data += file.encode(file.text[copied_to:])
+    change: FileChange = {
+        "type": "file_change",
+        "toolCallId": job.call_id,
+        "path": recorded_name(job.lane.cwd, file.path),
+        "before": file.digest,
+        "after": digest_of(data),
+        "patches": patches,
+        "newFolders": len(missing_folders(file.path)),
+    }
+    return cast("bytes", data), change
+
+
+def diff_of(text: str, splices: list[Splice], secrets: Secrets) -> ToolDetails:
+    """Numbered lines around each change. Only those places are compared, so a huge file costs no more."""
+    rows: list[str] = []
+    line = 1
+    counted_to = 0
+    growth = 0
+    for start, end, inside in hunks_of(text, splices):
+        line += text.count("\n", counted_to, start)
+        counted_to = start
+        old = lines_of(text[start:end])
+        new = lines_of(splice_all(text, inside, start, end))
+        for sign, number, content in diff_rows(old, new, line, line + growth):
+            content = secrets.hide(content.rstrip("\r\n"))
+            rows.append(f"{sign}{number} {content[:300]}")
+        growth += len(new) - len(old)
+        if len(rows) > MAX_DIFF_ROWS:
+            break
+    changed = [int(row[1:].partition(" ")[0]) for row in rows if row[0] != " "]
+    if not changed:
+        return {}
+    return {"diff": "\n".join(rows[:MAX_DIFF_ROWS]), "firstChangedLine": changed[0]}
+
+
+def hunks_of(text: str, splices: list[Splice]) -> list[tuple[int, int, list[Splice]]]:
+    """Each splice with some lines around it, joined where those touch."""
+    hunks: list[tuple[int, int, list[Splice]]] = []
+    for splice in splices:
+        start = splice.start
+        end = splice.end
+        for _ in range(DIFF_CONTEXT_LINES + 1):
+            start = text.rfind("\n", 0, max(0, start))
+            end = text.find("\n", end) + 1 or len(text)
+        start += 1
+        inside: list[Splice] = []
+        if hunks and start <= hunks[-1][1]:
+            start, _, inside = hunks.pop()
+        inside.append(splice)
+        hunks.append((start, end, inside))
+    return hunks
+
+
+def splice_all(text: str, splices: list[Splice], start: int, end: int) -> str:
+    pieces = []
+    for splice in splices:
+        pieces += [text[start : splice.start], splice.new]
+        start = splice.end
+    return "".join([*pieces, text[start:end]])
+
+
+def diff_rows(old: list[str], new: list[str], old_line: int, new_line: int) -> Iterator[tuple[str, int, str]]:
+    import difflib
+
+    matcher = difflib.SequenceMatcher(None, old[:MAX_COMPARED_LINES], new[:MAX_COMPARED_LINES])
+    for group in matcher.get_grouped_opcodes(DIFF_CONTEXT_LINES):
+        for step, old_start, old_end, new_start, new_end in group:
+            if step != "equal":
+                yield from (("-", old_line + index, old[index]) for index in range(old_start, old_end))
+            sign = " " if step == "equal" else "+"
+            yield from ((sign, new_line + index, new[index]) for index in range(new_start, new_end))
+
+
+# --- Near misses ---
+
+
+def explain_miss(text: str, old: str) -> str:
     """Show the place that shares the longest start or end with `old`."""
     import bisect
 
@@ -1499,182 +1986,99 @@ def line_start(text: str, at: int, lines_back: int) -> int:
     return at + 1
 
 
-def splice_all(text: str, splices: Iterable[Splice], start: int = 0, end: int | None = None) -> str:
-    pieces: list[str] = []
-    for old_start, old_end, new in splices:
-        pieces += text[start:old_start], new
-        start = old_end
-    return "".join([*pieces, text[start:end]])
+def explain_ambiguity(text: str, old: str) -> str:
+    starts = [text.find(old)]
+    while len(starts) < 5 and text.find(old, starts[-1] + 1) >= 0:
+        starts.append(text.find(old, starts[-1] + 1))
+    count = max(text.count(old), len(starts))  # `count` alone would miss those that overlap.
+    lines = ", ".join(str(text.count("\n", 0, start) + 1) for start in starts)
+    more = ", …" if count > len(starts) else ""
+    return f"matches more than once: {count} times, at lines {lines}{more}. Add nearby text to make it unique."
 
 
-def in_original(original: str, splices: list[Splice]) -> Iterator[Splice]:
-    """Carry splices over from the unified text to the file's own, where a line end may be two characters."""
-    position = extra = 0
-
-    def advance(unified: int) -> int:
-        nonlocal position, extra
-        while position < (goal := unified + extra):
-            extra, position = extra + original.count("\r\n", position, goal + 1), goal
-        return position
-
-    line_end = re.compile(r"\r\n?|\n" if ends_lines_with_cr(original) else r"\r?\n")
-    for start, end, new in splices:
-        start = advance(start)
-        if "\n" in new:  # New lines end as this one does; on a last line with no end, as the one before it.
-            before = max(original.rfind("\n", 0, start) - 1, 0)
-            found = line_end.search(original, start) or line_end.search(original, before)
-            new = new.replace("\n", found[0] if found else "\n")
-        yield start, advance(end), new
+# --- Undoing ---
+# A file goes back only along an unbroken chain: it must be just as the last change left it, and each change must have
+# started from the one before. Each file is put back in one step, and the tip moves only afterwards. So after a crash
+# in between, the same call finds some files back already, and finishes.
 
 
-def diff_of(text: str, splices: list[Splice]) -> Json:
-    """Numbered lines around each change. Only those places are compared, so a huge file costs no more."""
-    import difflib
+class Touch(NamedTuple):
+    """A call that changed a file, or may have."""
 
-    hunks: list[tuple[int, int, list[Splice]]] = []
-    for splice in splices:
-        start, end = line_start(text, splice[0], DIFF_CONTEXT_LINES), splice[1]
-        for _ in range(DIFF_CONTEXT_LINES + 1):
-            end = text.find("\n", end) + 1 or len(text)
-        start, _, earlier = hunks.pop() if hunks and start <= hunks[-1][1] else (start, end, [])
-        hunks.append((start, end, [*earlier, splice]))
-    rows: list[str] = []
-    line, counted, growth = 1, 0, 0
-    for start, end, inside in hunks:
-        line, counted = line + text.count("\n", counted, start), start
-        old, new = (
-            part.removesuffix("\n").split("\n") for part in (text[start:end], splice_all(text, inside, start, end))
-        )
-        matcher = difflib.SequenceMatcher(None, old[:MAX_RESULT_LINES], new[:MAX_RESULT_LINES])
-        for tag, a, b, c, d in (step for group in matcher.get_grouped_opcodes(DIFF_CONTEXT_LINES) for step in group):
-            rows += [f"-{line + n} {old[n][:300]}" for n in range(a, b) if tag != "equal"]
-            rows += [f"{' ' if tag == 'equal' else '+'}{line + growth + n} {new[n][:300]}" for n in range(c, d)]
-        growth += len(new) - len(old)
-    first = next((int(row[1:].partition(" ")[0]) for row in rows if row[0] != " "), line)
-    return {"diff": "\n".join(rows[:MAX_DIFF_LINES]), "firstChangedLine": first}
+    entry_id: str  # Of its result, or failing that, of the call.
+    name: str
+    change: FileChange | None  # None in a session of format 1.
+    succeeded: bool
 
 
-def save(path: str, data: bytes) -> None:
-    """Replace a file's content, keeping its links, owner and mode. No failure or kill leaves the only copy cut."""
-    import shutil
-
-    if not os.path.exists(path):
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        return replace_file(path, data, 0o666)
-
-    def take_identity(scratch: str) -> None:
-        os.chown(scratch, status.st_uid, status.st_gid)
-        shutil.copystat(path, scratch)  # The mode, and on Linux ACLs and other attributes.
-        os.utime(scratch)
-
-    with open(path, "r+b", buffering=0) as file:  # Also makes sure that a read-only file stays as it is.
-        if (status := os.fstat(file.fileno())).st_nlink == 1:
-            with suppress(OSError):  # Someone else's file, a locked folder, a mount point: those need the other way.
-                return replace_file(path, data, 0o600, take_identity)
-        backup = state_path(f"backup-{new_id()}-{os.path.basename(path)[-40:]}")
-        write_new(backup, old := file.readall())
-        sync_folder(state_path())
-        try:
-            overwrite(file, data)
-        except OSError:
-            try:
-                overwrite(file, old)
-            except OSError as error:
-                raise Failure(f"Writing {path} failed: {error.strerror}. Its old content is in {backup}.") from None
-            os.unlink(backup)
-            raise
-        os.unlink(backup)
+def touches_in(lane: Lane, branch: list[Entry]) -> list[Touch]:
+    entries = [entry for entry in branch if entry["type"] == "message"]
+    results = {
+        entry["message"]["toolCallId"]: (entry["id"], not entry["message"]["isError"])
+        for entry in entries
+        if entry["message"]["role"] == "toolResult"
+    }
+    touches = []
+    for entry in entries:
+        for call in calls_of(entry["message"]):
+            entry_id, succeeded = results.get(call["id"], (entry["id"], False))
+            record = lane.file_records.get(call["id"])
+            if record and record["type"] == "file_change":
+                if record["before"] != record["after"]:
+                    touches.append(Touch(entry_id, record["path"], record, succeeded))
+            elif succeeded and call["name"] in ("write", "edit"):
+                path = os.path.join(lane.cwd, os.path.expanduser(str(call["arguments"].get("path"))))
+                touches.append(Touch(entry_id, recorded_name(lane.cwd, os.path.normpath(path)), None, succeeded))
+    return touches
 
 
-def overwrite(file: io.FileIO, data: bytes) -> None:
-    mode = os.fstat(file.fileno()).st_mode
-    file.seek(0)
-    while (at := file.tell()) < len(data):
-        file.write(memoryview(data)[at:])
-    file.truncate()
-    with suppress(PermissionError):  # Writing clears setuid and setgid, and only the owner can put them back.
-        os.fchmod(file.fileno(), mode)
-    sync(file.fileno())
+def put_files_back(lane: Lane, new_tip: str | None) -> Outcome:
+    """Undo the changes of the entries that a move to `new_tip` leaves."""
+    kept = {entry["id"] for entry in lane.branch(new_tip)}
+    by_file: dict[str, list[Touch]] = {}
+    for touch in touches_in(lane, lane.branch(lane.state["tipId"])):
+        if touch.entry_id not in kept:
+            by_file.setdefault(os.path.join(lane.cwd, touch.name), []).append(touch)
+    outcome: Outcome = {"ok": True, "restored": [], "left": []}
+    for path, touches in by_file.items():
+        restored = False
+        with suppress(OSError, ValueError, Failure):
+            restored = put_back(path, touches)
+        outcome["restored" if restored else "left"].append(path)
+    return outcome
 
 
-class FileTools:
-    """`read`, `write` and `edit`, which run on a thread. Owns the record of which files the model has seen."""
+def put_back(path: str, touches: list[Touch]) -> bool:
+    """Says whether the file is now as it was before them all."""
+    import base64
 
-    def __init__(self, cwd: str) -> None:
-        self.changing = threading.Lock()  # Held during a change, which an abort or an exit should let finish.
-        self._cwd = cwd
-        self._seen: dict[str, object] = {}
-
-    def _resolve(self, path: str) -> str:
-        if not path or "\0" in path:
-            raise Failure("path must name a file.")
-        if not os.path.isabs(path := os.path.expanduser(path)) and not os.path.isdir(self._cwd):
-            raise Failure(f"The session's directory {self._cwd} no longer exists. Use an absolute path.")
-        return os.path.realpath(os.path.join(self._cwd, path))
-
-    def read(self, path: str, offset: int = 0, limit: int = 0) -> Result:
-        real = self._resolve(path)
-        require_file(real, path)
-        stamp = stamp_of(real)
-        with open(real, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-            head = file.peek(8192)
-            if kind := next((kind for magic, kind in IMAGE_TYPES.items() if re.match(magic, head)), None):
-                result = read_image(file.read(MAX_IMAGE_BYTES + 1), kind, path)
-            else:
-                mark, codec = sniff(head, path)
-                file.read(len(mark))
-                newline = None if ends_lines_with_cr(head[len(mark) :].decode(codec, "replace")) else "\n"
-                text = io.TextIOWrapper(file, codec, "replace", newline)
-                result = read_lines(text, offset or 1, min(limit or MAX_RESULT_LINES, MAX_RESULT_LINES))
-        self._seen[real] = stamp
-        return result
-
-    def write(self, path: str, content: str) -> Result:
-        real, data = self._resolve(path), content.encode()
-        if path.endswith("/"):
-            raise Failure(f"{path} names a directory. Give a file's path.")
-        with self.changing:
-            if stamp := stamp_of(real):
-                require_file(real, path)
-                if self._seen.get(real, stamp) != stamp:
-                    raise Failure(f"{path} has changed since you last saw it. Read it again first.")
-                data = self._rewritten(real, path, content)
-            save(real, data)
-            self._seen[real] = stamp_of(real)
-        lines = content.removesuffix("\n").count("\n") + 1 if content else 0
-        return Result(f"Wrote {len(data)} bytes to {path}.", details={"lines": lines})
-
-    def _rewritten(self, real: str, path: str, content: str) -> bytes:
-        """Results hide invalid bytes and keys; `read` also hides CRLF and the byte-order mark. None may be lost."""
-        try:
-            file = TextFile(real, path)
-        except (Failure, UnicodeError):
-            return content.encode()
-        if ("\ufffd" in content and file.has_invalid_bytes) or (WITHHELD in content and WITHHELD not in file.text):
-            raise Failure(f"{path} holds bytes that were shown as \ufffd or {WITHHELD}. Use edit, to keep them.")
-        if real not in self._seen:
-            return content.encode()
-        if "\r" not in content and 2 * file.text.count("\r\n") > file.text.count("\n"):
-            content = content.replace("\n", "\r\n")
-        return file.encode(content.removeprefix("\ufeff") if file.mark else content)
-
-    def edit(self, path: str, edits: list[Json]) -> Result:
-        real = self._resolve(path)
-        with self.changing:
-            file = TextFile(real, path)
-            try:
-                if not all(edit["newText"].isascii() for edit in edits) and file.is_legacy_encoded:
-                    raise Failure("The file is not UTF-8, so only ASCII can be added to it. Use bash (iconv).")
-                splices = locate(unified := unify_line_ends(file.text, ends_lines_with_cr(file.text)), edits)
-            except Failure as miss:
-                raise Failure(f"Nothing was changed in {path}. {miss}") from None
-            changed = splice_all(file.text, in_original(file.text, splices) if "\r" in file.text else splices)
-            if changed == file.text:
-                raise Failure(f"Nothing was changed in {path}: newText is the same as oldText.")
-            save(real, file.encode(changed))
-            self._seen[real] = stamp_of(real)
-        details = diff_of(unified, splices)
-        return Result(f"Edited {path}, from line {details['firstChangedLine']}.", details=details)
+    oldest = touches[0].change
+    if not oldest or os.path.realpath(path) != path:
+        return False
+    data = bytearray()
+    digest = None
+    if os.path.exists(path):
+        if require_file(path, path).st_size > 2 * MAX_EDIT_BYTES:
+            return False
+        with open(path, "rb") as file:
+            data += file.read()
+        digest = digest_of(data)
+    if digest == oldest["before"]:
+        return True
+    for _, _, change, succeeded in reversed(touches):
+        if change and digest == change["after"]:
+            for patch in reversed(change["patches"]):
+                data[patch["at"] : patch["at"] + patch["length"]] = base64.b64decode(patch["was"])
+            digest = change["before"]
+        elif not change or succeeded or digest != change["before"]:  # A call that failed may have changed nothing.
+            return False
+    if digest is None:
+        remove(path, oldest["newFolders"])
+        return True
+    if digest_of(data) != digest:
+        return False  # A damaged record.
+    save(path, bytes(data))
+    return True
 
 
 # --- Commands ---
@@ -1687,7 +2091,10 @@ STOP_GRACE_S = 0.5  # Between SIGTERM and SIGKILL: enough for git to remove its 
 PROGRESS_INTERVAL_S = 0.1
 MAX_SAVED_OUTPUT_BYTES = 8 << 20
 SAVED_OUTPUTS = 16
-TAIL_BYTES = 4 * MAX_RESULT_BYTES  # Before cleaning, which may shrink it a lot.
+MAX_OUTPUT_BYTES = 16_000  # It is sent again with every later request.
+RAW_END_BYTES = 64 << 10  # Of each end, before cleaning, which may shrink it a lot.
+LIVE_BYTES = 8000
+LIVE_LINES = 200
 
 # Some children, such as timeout(1), leave the process group. On Linux, /proc finds those that are still in the session.
 GUARD = """
@@ -1720,17 +2127,17 @@ async def bash(job: Job, command: str, timeout: Annotated[float, "Seconds; no de
     when the shell exits. Start servers with & and redirect their output to a file."""
     if timeout < 0:
         raise Failure("timeout must be positive.")
-    return await job.shell.run(job.call_id, command, min(timeout, 1e9), job.room)
+    return await job.shell.run(job, command, min(timeout, 1e9))
 
 
 class Shell:
     """Runs one command at a time. The loop reads its output, and a thread only waits for it to exit."""
 
-    def __init__(self, loop: Loop, lane: Lane, env: dict[str, str], withhold: Callable[[str], str]) -> None:
+    def __init__(self, loop: Loop, cwd: str, env: dict[str, str]) -> None:
         self._loop = loop
-        self._lane = lane
-        self._withhold = withhold
-        self._env = env | NO_INTERACTION | {"PWD": lane.cwd}
+        self._cwd = cwd
+        self._env = env | NO_INTERACTION | {"PWD": cwd}
+        self._env.pop("GPG_TTY", None)  # With it, a passphrase dialog would share mini's keyboard.
         self._guard = Guard()
 
     @functools.cached_property
@@ -1740,11 +2147,11 @@ class Shell:
         bash = shutil.which("bash", path=self._env.get("PATH", os.defpath))
         return bash if bash and os.path.isabs(bash) else "/bin/sh"
 
-    async def run(self, call_id: str, command: str, timeout: float | None, room: int) -> Result:
+    async def run(self, job: Job, command: str, timeout: float | None) -> Result:
         if "\0" in command:
             raise Failure("The command holds a NUL character. Write it as \\0 in printf.")
-        output = Output()
-        progress = Throttle(self._loop, PROGRESS_INTERVAL_S, lambda: self._show(call_id, output))
+        output = Output(job.secrets, min(job.room, MAX_OUTPUT_BYTES))
+        progress = Throttle(self._loop, PROGRESS_INTERVAL_S, lambda: show_output(job, output))
 
         def take(data: bytes) -> None:
             output.add(data)
@@ -1756,13 +2163,13 @@ class Shell:
         finally:
             pipe.close()
             progress.cancel()
-        text = output.report(self._withhold)
+        text = output.report()
         if problem:
             raise Failure(f"{text}\n[{problem}]".removeprefix("\n"))
         return Result(text or "(no output)")
 
     def _start(self, pipe: OutputPipe) -> subprocess.Popen[bytes]:
-        cwd = self._lane.cwd
+        cwd = self._cwd
         try:
             return spawn([self.program], output=pipe.write_end, cwd=cwd, env=self._env)
         except OSError as error:
@@ -1806,9 +2213,10 @@ class Shell:
             guard = self._guard.release()
         await self._loop.in_thread(guard.wait)
 
-    def _show(self, call_id: str, output: Output) -> None:
-        tail: PartialResult = {"content": [text_block(self._withhold(output.last(2000, 10)[0]))]}
-        self._lane.report({"type": "tool_update", "toolCallId": call_id, "toolName": "bash", "partialResult": tail})
+
+def show_output(job: Job, output: Output) -> None:
+    tail: PartialResult = {"content": [text_block(output.latest())]}
+    job.lane.report({"type": "tool_update", "toolCallId": job.call_id, "toolName": "bash", "partialResult": tail})
 
 
 def script_for(command: str) -> bytes:
@@ -1911,85 +2319,159 @@ class OutputPipe:
 
 
 class Output:
-    """A command's output in bounded memory: its start, for the saved copy, and its end, for the model."""
+    """A command's output in bounded memory. It passes through `_tail`, where secrets are hidden before any is cut."""
 
-    def __init__(self) -> None:
-        self._head, self._tail, self._size = bytearray(), bytearray(), 0
+    def __init__(self, secrets: Secrets, room: int) -> None:
+        self._secrets = secrets
+        self._room = room - NOTE_BYTES
+        self._tail = b""
+        self._head = bytearray()  # The start of what has left the tail.
+        self._passed_bytes = 0
+        self._passed_lines = 0
 
     def add(self, data: bytes) -> None:
-        self._size += len(data)
-        self._head += data[: MAX_SAVED_OUTPUT_BYTES - len(self._head)]
-        self._tail += data
-        del self._tail[:-TAIL_BYTES]
+        recent = self._secrets.hide_in_bytes(self._tail + data)
+        passing = recent[:-RAW_END_BYTES]
+        self._tail = recent[-RAW_END_BYTES:]
+        self._head += passing[: MAX_SAVED_OUTPUT_BYTES - len(self._head)]
+        self._passed_bytes += len(passing)
+        self._passed_lines += passing.count(b"\n")
 
-    def last(self, size: int, count: int) -> tuple[str, bool]:
-        """At most `size` bytes and `count` lines from the end, and whether that is everything."""
-        cleaned = clean_output(raw := self._tail[-4 * size :]).removesuffix("\n")
-        text = cleaned.encode()[-size:].decode(errors="ignore")
-        lines = text.split("\n")
-        complete = len(raw) == self._size and text == cleaned
-        if not complete and len(lines[0]) < size // 10:  # It has lost its start, and is no great loss.
-            lines = lines[1:] or lines
-        return "\n".join(lines[-count:]), complete and len(lines) <= count
+    def latest(self) -> str:
+        lines = last_bytes(self._clean(self._tail), LIVE_BYTES).split("\n")
+        return "\n".join(lines[-LIVE_LINES:])
 
-    def report(self, withhold: Callable[[str], str]) -> str:
-        text, complete = self.last(MAX_RESULT_BYTES, MAX_RESULT_LINES - 2)
-        if complete:
-            return text
+    def report(self, save: bool = True) -> str:
+        """All of it if it fits. Otherwise its start, where the first error is, and its end, where the verdict is."""
+        if self._passed_bytes <= RAW_END_BYTES:
+            opening = closing = self._clean(self._head + self._tail)
+            if len(opening.encode()) <= self._room:
+                return opening
+        else:
+            opening = self._clean(self._head[:RAW_END_BYTES])
+            closing = self._clean(self._tail)
+        start = first_bytes(opening, self._room // 3)
+        end = last_bytes(closing, self._room * 2 // 3)
+        # A line that was cut is dropped, unless that would leave little else.
+        start = start[: start.rfind("\n", len(start) // 2) + 1] or start
+        cut_line, _, whole_lines = end.partition("\n")
+        if len(cut_line) < len(whole_lines):
+            end = whole_lines
+        note = self._left_out(start, end, end_is_whole=end == whole_lines)
+        if save:
+            note += f" {self._save()}"
+        return "\n".join([start.removesuffix("\n"), f"[{note}]", end])
+
+    def _clean(self, data: bytes | bytearray) -> str:
+        """Hidden again, since colours may have broken a secret up."""
+        return self._secrets.hide(clean_output(data)).removesuffix("\n")
+
+    def _left_out(self, start: str, end: str, end_is_whole: bool) -> str:
+        size = self._passed_bytes + len(self._tail.removesuffix(b"\n")) - len(start.encode()) - len(end.encode())
+        lines = self._passed_lines + self._tail.removesuffix(b"\n").count(b"\n") + 1
+        first = start.count("\n") + 1
+        last = lines - end.count("\n") - end_is_whole
+        return f"{size} bytes are left out here, from line {first} to line {last} of {lines}."
+
+    def _save(self) -> str:
+        data = (self._head + self._tail)[:MAX_SAVED_OUTPUT_BYTES]
+        folder = state_path("output")
+        path = os.path.join(folder, f"{digest_of(data)[:12]}.log")  # By content, so that the same result is the same.
         try:
-            what = "All of it is" if self._size == len(self._head) else "Its first 8 MiB are"
-            rest = f"{what} in {self._save(withhold)}"
+            os.makedirs(folder, 0o700, exist_ok=True)
+            with suppress(FileNotFoundError):  # Another worker is doing this too.
+                for old in sorted(os.scandir(folder), key=os.path.getmtime)[: 1 - SAVED_OUTPUTS]:
+                    os.unlink(old)
+            with open(path, "wb", opener=open_private) as file:
+                file.write(data)
         except OSError as error:
-            rest = f"The rest could not be saved ({error.strerror}); redirect it to a file to see it"
-        return f"[This is the end of {self._size} bytes of output. {rest}.]\n{text}"
-
-    def _save(self, withhold: Callable[[str], str]) -> str:
-        os.makedirs(folder := state_path("output"), 0o700, exist_ok=True)
-        for name in sorted(os.listdir(folder))[: 1 - SAVED_OUTPUTS]:
-            with suppress(FileNotFoundError):  # Another worker was quicker.
-                os.unlink(os.path.join(folder, name))
-        with open(path := os.path.join(folder, f"{time.time_ns()}.log"), "wb", opener=open_private) as file:
-            file.write(withhold(self._head.decode("latin-1")).encode("latin-1"))
-        return path
+            return f"They could not be saved ({error.strerror}); redirect the output to a file to see them."
+        if len(data) < self._passed_bytes + len(self._tail):
+            return f"The first 8 MiB are in {path}."
+        return f"All of it is in {path}."
 
 
 def clean_output(data: bytes | bytearray) -> str:
     """What a terminal would have left on the screen, more or less."""
-    text = data.decode(errors="replace")
-    if "\r" in text:
-        frames = ([printable(frame) for frame in line.split("\r")] for line in text.split("\n"))
-        return "\n".join(next(filter(None, reversed(line)), "") for line in frames)
-    return printable(text)
+    text = data.decode(errors="replace").replace("\0", "␀")
+    if "\r" not in text:
+        return printable(text)
+    lines = []
+    for line in text.split("\n"):
+        frames = map(printable, reversed(line.split("\r")))  # As of a progress bar, which ends on its last.
+        lines.append(next(filter(None, frames), ""))
+    return "\n".join(lines)
 
 
 # --- Instructions ---
 
 MAX_INSTRUCTIONS_BYTES = 256 << 10
-SYSTEM_PROMPT = """You are mini, a coding agent in the user's terminal. The working directory is {cwd}.
-Use the tools to do what is asked: look before you change, keep changes small, and check your work. Use read, not cat; \
-edit to change a file, and write for a new one. Answer briefly, in Markdown."""
+INSTRUCTION_NAMES = ("AGENTS.md", "CLAUDE.md")
+SYSTEM_PROMPT = """You are mini, a coding agent in the user's terminal, on {system}. The working directory is {cwd}.
+Use the tools to do what is asked, and keep going until it is done: look before you change, keep changes small, and \
+check your work. Use read, not cat; edit to change a file, and write for a new one. Do not commit unless asked. \
+Answer briefly, in Markdown."""
 
 
-def system_prompt(cwd: str, shell: str) -> str:
+def system_prompt(cwd: str, shell: str, notify: Callable[[str], None]) -> str:
     """It holds no date or other changing fact, so that prompt caches hit."""
-    folders = [cwd]
-    while folders[0] != "/":
-        folders.insert(0, os.path.dirname(folders[0]))
-    parts = [SYSTEM_PROMPT.format(cwd=cwd)]
+    system = "macOS" if sys.platform == "darwin" else os.uname().sysname
+    parts = [SYSTEM_PROMPT.format(system=system, cwd=cwd)]
     if not shell.endswith("bash"):
         parts.append("There is no bash here, so commands run in POSIX sh.")
-    for path in dict.fromkeys(os.path.join(folder, "AGENTS.md") for folder in (state_path(), *folders)):
-        if not os.path.isfile(path) or os.stat(os.path.dirname(path)).st_mode & stat.S_IWOTH:  # Anyone could plant it.
+    for folder in dict.fromkeys([state_path(), *reversed(list(folders_above(cwd)))]):
+        path = instruction_file_in(folder)
+        if not path:
             continue
         try:
-            with open(path, "rb") as file:
-                data = file.read(MAX_INSTRUCTIONS_BYTES + 1)
-        except OSError as error:
-            raise Failure(f"Cannot read {path}: {error.strerror}.") from None
-        if len(data) > MAX_INSTRUCTIONS_BYTES:
-            raise Failure(f"{path} is over 256 KiB, and would go with every request. Shorten it.")
-        parts.append(f"Instructions from {path}:\n\n{unify_line_ends(decode_text(data, path)).strip()}")
+            text = read_instructions(path)
+        except (OSError, Failure) as error:
+            notify(f"{path} was not sent to the model: {getattr(error, 'strerror', error)}")
+            continue
+        if "\ufffd" in text:
+            notify(f"{path} is not valid text, so the model gets \ufffd for some of its characters. Save it as UTF-8.")
+        parts.append(f"Instructions from {path}:\n\n{unify_line_ends(text, lone_cr=True).strip()}")
     return "\n\n".join(parts)
+
+
+def folders_above(folder: str) -> Iterator[str]:
+    """From the folder itself to the root."""
+    yield folder
+    if folder != os.path.dirname(folder):
+        yield from folders_above(os.path.dirname(folder))
+
+
+def instruction_file_in(folder: str) -> str | None:
+    names: list[str] = []
+    with suppress(OSError):  # A folder that cannot be listed may still have one under its usual name.
+        names = os.listdir(folder)
+    for wanted in INSTRUCTION_NAMES:
+        for name in (wanted, *sorted(name for name in names if name.lower() == wanted.lower())):
+            path = os.path.join(folder, name)
+            if os.path.lexists(path):
+                return path
+    return None
+
+
+def read_instructions(path: str) -> str:
+    """A cloned repository is not trusted to name a file outside itself, such as a private key."""
+    folder = os.path.dirname(path)
+    if os.stat(folder).st_mode & stat.S_IWOTH:
+        raise Failure("anyone can write to its folder, and so could have planted it.")
+    if os.path.islink(path) and folder != state_path():
+        target = os.path.realpath(path)
+        if not target.lower().endswith((".md", ".markdown")) or project_of(target) != project_of(path):
+            raise Failure("it is a link, and not to a Markdown file of the same project.")
+    if require_file(path, "it").st_size > MAX_INSTRUCTIONS_BYTES:
+        raise Failure("it is over 256 KiB, and would go with every request. Shorten it.")
+    with open(path, "rb") as file:
+        return decode_text(file.read(), "it")
+
+
+def project_of(path: str) -> str:
+    """The repository that a file is in, or with none, its folder."""
+    folder = os.path.dirname(path)
+    return next((each for each in folders_above(folder) if os.path.exists(os.path.join(each, ".git"))), folder)
 
 
 # --- Saving ---
@@ -2019,6 +2501,15 @@ def write_all(file: io.FileIO, data: bytes) -> None:
         rest = rest[file.write(rest) :]
 
 
+def stamp_of(path: str) -> tuple[int, int, int] | None:
+    """Changes when the file does. None if there is no file."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def write_new(path: str, data: bytes, mode: int = 0o600) -> None:
     """Create a file, whole and synced, or leave nothing."""
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -2044,20 +2535,75 @@ def replace_file(path: str, data: bytes, mode: int, prepare: Callable[[str], obj
     sync_folder(os.path.dirname(path))
 
 
-def stamp_of(path: str) -> tuple[int, int, int] | None:
-    """Changes when the file does. None if there is no file."""
+def missing_folders(path: str) -> list[str]:
+    """Those that a path needs and lacks, outermost first."""
+    folder = os.path.dirname(path)
+    if os.path.exists(folder):
+        return []
+    return [*missing_folders(folder), folder]
+
+
+def save(path: str, data: bytes) -> None:
+    """Replace a file's content, keeping its links, owner and mode. No failure or kill leaves the only copy cut."""
+    import shutil
+
+    if not os.path.exists(path):
+        for folder in missing_folders(path):
+            os.mkdir(folder)
+            sync_folder(os.path.dirname(folder))
+        replace_file(path, data, 0o666)
+        return
+
+    def take_identity(scratch: str) -> None:
+        os.chown(scratch, status.st_uid, status.st_gid)
+        shutil.copystat(path, scratch)  # The mode, and on Linux ACLs and other attributes.
+        os.utime(scratch)
+
+    with open(path, "r+b", buffering=0) as file:  # Also makes sure that a read-only file stays as it is.
+        status = os.fstat(file.fileno())
+        if status.st_nlink == 1:
+            with suppress(OSError):  # Someone else's file, a locked folder, a mount point: those need the other way.
+                replace_file(path, data, 0o600, take_identity)
+                return
+        save_in_place(file, path, data)
+
+
+def save_in_place(file: io.FileIO, path: str, data: bytes) -> None:
+    """Until it is done, the old content is kept in the state folder."""
+    old = file.readall()
+    backup = state_path(f"backup-{new_id()}-{os.path.basename(path)[-40:]}")
+    write_new(backup, old)
+    sync_folder(state_path())
     try:
-        status = os.stat(path)
-    except FileNotFoundError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
+        overwrite(file, data)
+    except OSError:
+        try:
+            overwrite(file, old)
+        except OSError as error:
+            raise Failure(f"Writing {path} failed: {error.strerror}. Its old content is in {backup}.") from None
+        os.unlink(backup)
+        raise
+    os.unlink(backup)
 
 
-def elide(text: str, limit: int) -> str:
-    """At most about `limit` characters, taken from both ends."""
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]}\n[… {len(text) - limit} characters left out …]\n{text[len(text) - limit // 2 :]}"
+def overwrite(file: io.FileIO, data: bytes) -> None:
+    mode = os.fstat(file.fileno()).st_mode
+    file.seek(0)
+    write_all(file, data)
+    file.truncate()
+    with suppress(PermissionError):  # Writing clears setuid and setgid, and only the owner can put them back.
+        os.fchmod(file.fileno(), mode)
+    sync(file.fileno())
+
+
+def remove(path: str, folders: int) -> None:
+    """Remove a file, and that many of the folders around it if they are then empty."""
+    os.unlink(path)
+    with suppress(OSError):
+        for _ in range(folders):
+            os.rmdir(os.path.dirname(path))
+            path = os.path.dirname(path)
+    sync_folder(os.path.dirname(path))
 
 
 # --- Asking ---
@@ -2097,7 +2643,7 @@ class Asker:
             try:
                 return await self._attempt(target, request(target), self._lane.report if shown else lambda event: None)
             except ModelError as error:
-                error.args = (self._accounts.withhold_keys(f"{target.provider.name}: {error}", shortest=7),)
+                error.args = (self._accounts.hide_keys(f"{target.provider.name}: {error}"),)
                 if self.target().maker != target.maker:  # The user has moved on from the model that failed.
                     continue
                 if error.kind != "passing" or attempt >= error.attempts:
@@ -3022,7 +3568,6 @@ QUIRKS: dict[str, Json] = {
 NO_QUIRKS: Json = {"efforts": {"xhigh": "high"}, "limit_field": "max_tokens"}
 
 UNKNOWN_WINDOW, UNKNOWN_LOCAL_WINDOW = 128_000, 32_000  # A wrong guess costs one overflow, which compacts.
-WITHHELD = "[key withheld]"
 
 TEXT, NUMBER = (str, "a string"), (int | float, "a positive number")
 PROVIDER_FIELDS: dict[str, tuple[Any, str]] = {
@@ -3221,15 +3766,54 @@ class Accounts:
         model = self.provider(ref["provider"]).models().get(ref["modelId"], {}) if ref["provider"] else {}
         return "medium" if model.get("reasoning") else "off"
 
-    def withhold_keys(self, text: str, shortest: int = 16) -> str:
+    def secrets(self) -> Secrets:
         """Short keys are usually placeholders such as "ollama", which would match ordinary text."""
-        with suppress(Failure):
+        return Secrets([*self._keys(), *secrets_in_environment()], shortest=16)
+
+    def hide_keys(self, complaint: str) -> str:
+        """For a provider's own words, where even a short key is no accident."""
+        return Secrets(self._keys(), shortest=7).hide(complaint)
+
+    def _keys(self) -> list[str]:
+        with suppress(Failure):  # If a file has become unreadable, those that it last held still count.
             self.providers()
-        for provider in self._providers.values():
-            for key in provider.secrets():
-                if len(key) >= shortest:
-                    text = text.replace(key, WITHHELD)
+        return [key for provider in self._providers.values() for key in provider.secrets()]
+
+
+# --- Secrets ---
+
+WITHHELD = "[key withheld]"
+SECRET_NAME = r"(?i)((^|[\W_])(KEY|TOKEN|SECRET)|PASSWORD)$"
+
+
+class Secrets:
+    """Values that no model, presentation or transcript is to get. It never changes, so any thread may use it."""
+
+    def __init__(self, values: Iterable[str], shortest: int) -> None:
+        hidden: set[str] = set()
+        for value in values:
+            # One of many lines is hidden line by line, since a page of a file may start in its middle.
+            lines = [line for line in map(str.strip, value.split("\n")) if len(line) >= shortest]
+            if len(value) >= shortest:
+                hidden.update(lines or [value])
+        self._values = sorted(hidden, key=len, reverse=True)  # One may be a part of another.
+        self.longest = max(map(len, hidden), default=0)
+
+    def hide(self, text: str) -> str:
+        for value in self._values:
+            text = text.replace(value, WITHHELD)
         return text
+
+    def hide_in_bytes(self, data: bytes) -> bytes:
+        for value in self._values:
+            data = data.replace(value.encode(errors="replace"), WITHHELD.encode())
+        return data
+
+
+@functools.cache
+def secrets_in_environment() -> list[str]:
+    values = [value for name, value in os.environ.items() if re.search(SECRET_NAME, name)]
+    return [value for value in values if value.strip() and not os.path.exists(os.path.expanduser(value))]
 
 
 # --- The models service ---
@@ -3316,7 +3900,7 @@ class ModelsService:
             self._store_list(provider, await fetch_models(self._loop, provider))
             problem.resolve("")
         except Failure as error:
-            problem.resolve(self._accounts.withhold_keys(str(error), shortest=7))
+            problem.resolve(self._accounts.hide_keys(str(error)))
 
     def _store_list(self, provider: Provider, models: list[Json] | None) -> None:
         try:
