@@ -624,6 +624,15 @@ class WorkerLost(TypedDict):
     reason: str
 
 
+class EventsLost(TypedDict):
+    """A patient presentation read nothing for so long that the server stopped keeping events for it. Watch again."""
+
+    type: Literal["events_lost"]
+
+
+SessionsEvent = WorkerLost | EventsLost | Notice
+
+
 class SessionsApi(Protocol):
     """The server provides it."""
 
@@ -753,7 +762,7 @@ class WorkerApi(Protocol):
     async def detach(self, presentation_id: str) -> None: ...
 
 
-SESSIONS: Token[SessionsApi, WorkerLost | Notice] = Token("sessions", SessionsApi)
+SESSIONS: Token[SessionsApi, SessionsEvent] = Token("sessions", SessionsApi)
 LANE: Token[LaneApi, LaneEvent] = Token("lane", LaneApi)
 MODELS: Token[ModelsApi, ModelsEvent] = Token("models", ModelsApi)
 WORKER: Token[WorkerApi, None] = Token("worker", WorkerApi)
@@ -897,6 +906,7 @@ def add_delta(content: list[ReplyBlock], event: MessageDelta) -> None:
 
 PING_S = 5
 DEAD_S = 15
+BACKED_UP_BYTES = 8 << 20
 
 Trace = Callable[[Literal["sent", "received"], Frame], None]
 
@@ -971,6 +981,10 @@ class Peer:
     def excuse_silence(self, how_long: Literal["until its next frame", "always"]) -> None:
         if self._excused != "always":
             self._excused = how_long
+
+    def is_backed_up(self) -> bool:
+        """Whether the other end has stopped, with much left to read."""
+        return self._connection.backlog > BACKED_UP_BYTES and self._connection.silent_for() > DEAD_S
 
     def close(self, reason: str = "was disconnected") -> None:
         self._connection.close(reason)
@@ -1112,6 +1126,7 @@ class Client:
         self._snapshot: Snapshot | None = None
         self._presentation_id = ""
         self._subscription_id = ""
+        self._has_gap = False  # In the events of that subscription.
         self._became_connected = Signal()
 
     @property
@@ -1186,6 +1201,7 @@ class Client:
         previous = self._subscription_id
         self._subscription_id = opened["subscriptionId"]
         self._snapshot = opened["snapshot"]
+        self._has_gap = False
         for observer in list(self.observers):
             observer.on_snapshot()
         await self.lane.start(opened["subscriptionId"])
@@ -1193,7 +1209,7 @@ class Client:
             await self.lane.unwatch(previous)
 
     def _fold(self, payload: LaneEvent) -> None:
-        if payload["subscriptionId"] != self._subscription_id:
+        if payload["subscriptionId"] != self._subscription_id or self._has_gap:
             return  # The old subscription's last events are in the new snapshot already, or will come again.
         event = payload["event"]
         if reduce(self.snapshot["lane"], event) == "rebase":
@@ -1273,9 +1289,12 @@ class Client:
         for observer in list(self.observers):
             observer.on_models(event)
 
-    def _hear_server(self, event: WorkerLost | Notice) -> None:
+    def _hear_server(self, event: SessionsEvent) -> None:
         if event["type"] == "worker_lost" and self._peer:
             self._peer.close(f"reported that the worker {event['reason']}")
+        elif event["type"] == "events_lost":
+            self._has_gap = True
+            self._loop.spawn(self._rebase())
         elif event["type"] == "notice":
             for observer in list(self.observers):
                 observer.on_notice(event["message"])
@@ -1304,12 +1323,20 @@ def checked(outcome: Outcome) -> Outcome:
 class Errand(Observer):
     """One prompt, followed to its answer, as `-p` does. It goes by the replica, so a reconnection changes nothing.
 
-    With `on_event`, it passes the lane's events on, and stays until the `run_end`.
+    With `on_event`, it passes the lane's events on, and stays until the `run_end`. `on_warning` gets
+    notices, and word of each retry.
     """
 
-    def __init__(self, client: Client, on_event: Callable[[Event], None] | None = None) -> None:
+    def __init__(
+        self,
+        client: Client,
+        on_event: Callable[[Event], None] | None = None,
+        on_warning: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        client.observers.append(self)
         self._client = client
         self._pass_on = on_event
+        self._warn = on_warning
         self._id = new_id()
         self._text = ""
         self._stage: Literal["unsent", "waiting", "delivered", "overtaken"] = "unsent"
@@ -1318,7 +1345,6 @@ class Errand(Observer):
         self._changed = Signal()
 
     async def ask(self, text: str) -> AssistantMessage:
-        self._client.observers.append(self)
         try:
             await self._client.until_connected()
             self._text = text
@@ -1364,7 +1390,15 @@ class Errand(Observer):
         self._saw_run_end = event["type"] == "run_end"
         if event["type"] == "entry_added":
             self._see(event["entry"])
+        elif event["type"] == "retry_scheduled":
+            wait = max(0, event["notBefore"] - now_ms()) / 1000
+            self._warn(f"{event['errorMessage']} Try {event['attempt']} of {event['maxAttempts']} is in {wait:.0f} s.")
+        elif event["type"] == "compaction_end" and "error" in event:
+            self._warn(f"Compaction failed. {event['error']['message']}")
         self._changed.fire()
+
+    def on_notice(self, message: str) -> None:
+        self._warn(message)
 
     def _see(self, entry: Entry) -> None:
         if entry["id"] == self._id:
@@ -1572,6 +1606,10 @@ class Connection:
         os.set_blocking(self._reader, False)
         os.set_blocking(self._writer, False)
         loop.watch(self._reader, self._read)
+
+    @property
+    def backlog(self) -> int:
+        return len(self._outgoing)
 
     def silent_for(self) -> float:
         return self._loop.time() - self._heard_at
@@ -1909,13 +1947,13 @@ class Loop:
 
 
 class Throttle:
-    """Merges a burst: the first request is served at once, and later ones at most once in `interval` seconds."""
+    """Merges a burst: requests are served at most once in `interval` seconds, and not in the first `delay`."""
 
-    def __init__(self, loop: Loop, interval: float, action: Callable[[], object]) -> None:
+    def __init__(self, loop: Loop, interval: float, action: Callable[[], object], delay: float = 0) -> None:
         self._loop = loop
         self._interval = interval
         self._action = action
-        self._not_before = 0.0
+        self._not_before = loop.time() + delay
         self._timer: Timer | None = None
 
     def request(self, urgent: bool = False) -> None:
@@ -1985,7 +2023,7 @@ def validator(shape: Any) -> Check:
         kinds, wanted = SCALARS[shape]
         return lambda value: "" if type(value) in kinds else f" must be {wanted}"
     if origin is Literal:
-        return lambda value: "" if value in inner else f" must be {' or '.join(map(to_json, inner))}"
+        return literal_validator(inner)
     if origin is typing.Annotated:
         return validator(inner[0])
     if origin in (typing.Union, types.UnionType):
@@ -1997,6 +2035,12 @@ def validator(shape: Any) -> Check:
     if typing.is_typeddict(shape):
         return object_validator(shape)
     raise TypeError(f"{shape} is not a JSON type")
+
+
+def literal_validator(values: tuple[Any, ...]) -> Check:
+    kinds = set(map(type, values))  # Otherwise true would pass for 1.
+    problem = f" must be {' or '.join(map(to_json, values))}"
+    return lambda value: "" if type(value) in kinds and value in values else problem
 
 
 def union_validator(options: tuple[Any, ...]) -> Check:
@@ -2164,7 +2208,7 @@ def state_path(*names: str) -> str:
     folder = os.environ.get("MINI_HOME") or "~/.mini"
     if folder.startswith("~"):
         home = os.path.expanduser(folder.partition("/")[0])
-        if not os.path.isabs(home) or os.environ.get("HOME") == "":
+        if not (os.path.isabs(home) and os.path.isdir(home)) or os.environ.get("HOME") == "":
             raise Failure("There is no home folder to keep sessions in. Set HOME, or MINI_HOME, to a folder of yours.")
     return os.path.join(os.path.abspath(os.path.expanduser(folder)), *names)
 

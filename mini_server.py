@@ -3,7 +3,7 @@
 It holds nothing that matters. Kill it, and its workers see their pipes close and exit; the next presentation starts
 another server, which starts new workers, which read their journals.
 
-The lesson is Routing and Workers. The appendices are Stored sessions, The election, and Starting.
+The lesson is Routing and Workers. The appendices are Stored sessions, Marks, The election, and Starting.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import signal
 import socket
 import stat
 import subprocess
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +25,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from mini_proto import (
     MAX_NAME_LENGTH,
+    OPEN_ELSEWHERE,
     PROTOCOL,
     SESSIONS,
     WORKER,
@@ -34,6 +36,7 @@ from mini_proto import (
     Loop,
     Peer,
     SessionInfo,
+    Signal,
     Timer,
     at_socket,
     check_state_folder,
@@ -71,6 +74,12 @@ class Catalog:
     async def suspend(self) -> None:
         raise Failure("Only a presentation can suspend.")
 
+    async def others(self) -> int:
+        raise Failure("Only a presentation has others.")
+
+    async def standIn(self) -> None:
+        raise Failure("Only a presentation can stand in.")
+
 
 class Presentation(Catalog):
     """One connection to the socket. It owns that connection's `sessions` service, and its route to a worker."""
@@ -81,6 +90,8 @@ class Presentation(Catalog):
         self.peer = Peer(loop, ends, "presentation", forward=self._forward)
         self._workers = workers
         self._worker: Worker | None = None
+        self._stands_in = False
+        self._misses_events = False
         self.peer.provide(SESSIONS, self)
 
     async def _forward(self, method: str, args: list[Any]) -> Any:
@@ -91,7 +102,17 @@ class Presentation(Catalog):
         offered = [name for name in self._worker.peer.announced if name != WORKER.name]
         if method.partition(".")[0] not in offered:
             raise Failure(f"{missing}, and the worker has {offered}.")
+        self._misses_events = False
         return await self._worker.peer.call(method, args, sender=self.id)
+
+    def relay(self, event: EventFrame) -> None:
+        """A terminal may be suspended all night. To drop it would end its run, so it is its events that are dropped."""
+        if self._misses_events:
+            return
+        if self.options.get("patient") and self.peer.is_backed_up():
+            self._misses_events = True
+            event = SESSIONS.event({"type": "events_lost"})
+        self.peer.send(event)
 
     async def attach(
         self, session_id: str | None, cwd: str, presentation_id: str, options: AttachOptions | None = None
@@ -102,6 +123,8 @@ class Presentation(Catalog):
         worker = self._workers.worker_for(session, options)
         if worker.presentations.get(presentation_id, self) is not self:
             raise Failure(f"The presentation id {presentation_id!r} is already attached.")
+        if session_id is None and worker.has_screen() and options.get("screen"):
+            self._tell("This is another terminal's session, and you both steer it. /new gives you one of your own.")
         self.leave(next_worker=worker)
         self.id = presentation_id
         self.options = options
@@ -110,28 +133,51 @@ class Presentation(Catalog):
         if options.get("patient"):
             self.peer.excuse_silence("always")
         try:
-            await worker.open_session()
+            await worker.open_session(options.get("tools"))
         except BaseException:
             if self._worker is worker:
                 self.leave()
             raise
+        note_arrival(session, options)
         return session["id"]
 
     def _choose(self, session_id: str | None, cwd: str, options: AttachOptions) -> SessionInfo:
         if session_id is not None:
             return find_session(session_id, cwd, self._workers.sessions(), options.get("create", False))
         if options.get("latest"):
-            latest = next(stored_sessions(cwd), None)
+            latest = latest_session(cwd)
             if latest:
                 return latest
+            self._tell("There is no session to continue in this directory, so this is a new one.")
         if options.get("join"):
             shared = self._workers.shared_in(cwd)
             if shared:
                 return shared.session
+            for flags in take_unseen(cwd):
+                self._tell(f"A run ended here while no terminal was showing it. To see it: mini {flags}")
         return new_session(new_id(), cwd)
+
+    def _tell(self, message: str) -> None:
+        self.peer.send(SESSIONS.event({"type": "notice", "message": message}))
 
     async def suspend(self) -> None:
         self.peer.excuse_silence("until its next frame")
+
+    async def others(self) -> int:
+        return len(self._attached_worker().presentations) - 1
+
+    async def standIn(self) -> None:
+        """A terminal that has lost its screen stays, so that its worker does. This returns when it is relieved."""
+        worker = self._attached_worker()
+        self.options["screen"] = False
+        self._stands_in = True
+        while not worker.has_screen():
+            await worker.gained_presentation.wait()
+
+    def _attached_worker(self) -> Worker:
+        if not self._worker:
+            raise Failure("No worker is attached (call sessions.attach).")
+        return self._worker
 
     def leave(self, next_worker: Worker | None = None) -> None:
         """A worker ends with its last presentation. If a run was open, the next worker takes it up."""
@@ -140,6 +186,7 @@ class Presentation(Catalog):
             return
         self._worker = None
         worker.remove(self)
+        note_departure(worker.session, self.options, unseen=self._stands_in and not worker.has_screen())
         if not worker.presentations and worker is not next_worker:
             worker.peer.close()
 
@@ -208,24 +255,33 @@ class Worker:
     def __init__(self, loop: Loop, session: SessionInfo, command: list[str], options: AttachOptions) -> None:
         self.session = session
         self.presentations: dict[str, Presentation] = {}
+        self.gained_presentation = Signal()
         self._loop = loop
         self._log_start = len(read_log())
         self._process, ends = start_process(command, options)
         self.peer = Peer(loop, ends, "worker", relay=self._relay)
         self.peer.provide(SESSIONS, Catalog())
 
-    async def open_session(self) -> None:
+    async def open_session(self, tools: list[str] | None) -> None:
         """Returns once the journal is open, or raises why it is not."""
-        await self.peer.use(WORKER).describe(state_path(), self.session["path"], self.session["cwd"])
+        worker = self.peer.use(WORKER)
+        if tools is None:
+            await worker.describe(state_path(), self.session["path"], self.session["cwd"])
+        else:
+            await worker.describe(state_path(), self.session["path"], self.session["cwd"], tools)
 
     def _relay(self, event: EventFrame) -> None:
         """An addressed event crosses once, to its presentation. Any other goes to all."""
         for presentation in self.presentations.values():
             if event.get("to", presentation.id) == presentation.id:
-                presentation.peer.send(event)
+                presentation.relay(event)
 
     def add(self, presentation: Presentation) -> None:
         self.presentations[presentation.id] = presentation
+        self.gained_presentation.fire()
+
+    def has_screen(self) -> bool:
+        return any(presentation.options.get("screen") for presentation in self.presentations.values())
 
     def remove(self, presentation: Presentation) -> None:
         del self.presentations[presentation.id]
@@ -355,9 +411,13 @@ def real_directory(cwd: str) -> str:
 
 
 def folder_of(cwd: str) -> str:
+    return state_path("sessions", folder_name(cwd))
+
+
+def folder_name(cwd: str) -> str:
     """Short and legal for any directory. Two directories could share one, so the header has the last word."""
     label = "".join(character for character in os.path.basename(cwd) if character.isascii() and character.isalnum())
-    return state_path("sessions", f"{label[:32]}-{zlib.crc32(os.fsencode(cwd)):08x}")
+    return f"{label[:32]}-{zlib.crc32(cwd.encode(errors='surrogateescape')):08x}"
 
 
 def new_session(session_id: str, cwd: str) -> SessionInfo:
@@ -398,21 +458,30 @@ def session_info(journal: os.DirEntry[str], askers_cwd: str | None) -> SessionIn
     header = read_header(journal.path)
     if not header:
         header = {"cwd": "", "createdAt": updated_at, "title": "(its first line is unreadable)"}
-        if askers_cwd and folder_of(askers_cwd) == os.path.dirname(journal.path):
-            header["cwd"] = askers_cwd
     return {
         "id": journal.name.removesuffix(".jsonl"),
         "path": journal.path,
-        "cwd": header["cwd"],
+        "cwd": directory_of(os.path.dirname(journal.path), header["cwd"], askers_cwd),
         "createdAt": header["createdAt"],
         "updatedAt": updated_at,
         "title": header["title"],
     }
 
 
-def stored_sessions(cwd: str | None) -> Iterator[SessionInfo]:
+def directory_of(folder: str, in_header: str, askers_cwd: str | None) -> str:
+    """The header's, unless the journal has been moved to another's folder or the header is damaged."""
+    if in_header and folder_name(in_header) == os.path.basename(folder):
+        return in_header
+    if askers_cwd and folder_of(askers_cwd) == folder:
+        return askers_cwd
+    with suppress(OSError), open(os.path.join(folder, "directory"), "rb") as file:
+        return os.fsdecode(file.read())
+    return in_header
+
+
+def stored_sessions(cwd: str | None, used_at: Callable[[str], float] = os.path.getmtime) -> Iterator[SessionInfo]:
     """Most recently used first. Lazy, so that `--continue` opens one file however many there are."""
-    for journal in sorted(journals(cwd), key=lambda file: file.stat().st_mtime_ns, reverse=True):
+    for journal in sorted(journals(cwd), key=lambda file: used_at(file.path), reverse=True):
         if journal.stat().st_size:
             session = session_info(journal, cwd)
             if not cwd or session["cwd"] == cwd:
@@ -434,7 +503,85 @@ def find_session(prefix: str, cwd: str, open_sessions: list[SessionInfo], create
     session = matches[min(matches)]
     if not session["cwd"]:
         raise Failure(f"The first line of {session['path']} is unreadable. Open it from its own directory.")
+    if not os.path.isdir(session["cwd"]) and os.path.isdir(cwd) and session not in open_sessions:
+        return move_session(session, cwd)
     return session
+
+
+def move_session(session: SessionInfo, cwd: str) -> SessionInfo:
+    """Only the file moves. The worker sees that its directory is not the journal's, and does the rest."""
+    if is_locked(session["path"]):
+        raise Failure(OPEN_ELSEWHERE)
+    moved: SessionInfo = {**session, "cwd": cwd, "path": new_session(session["id"], cwd)["path"]}
+    try:
+        os.makedirs(folder_of(cwd), 0o700, exist_ok=True)
+        with open(os.path.join(folder_of(cwd), "directory"), "wb", opener=open_private) as file:
+            file.write(os.fsencode(cwd))
+        os.rename(session["path"], moved["path"])
+    except OSError as error:
+        raise Failure(f"Cannot move the session from {session['cwd']}: {error.strerror}.") from None
+    for mark in ("used", "unseen"):
+        remove_mark(session, mark)
+    return moved
+
+
+# --- Marks ---
+# Empty files beside a journal. The time of ID.used is when a presentation last came or a terminal last left. It decides
+# what `--continue` opens, because by the journals' own times that would be a `mini -p` that some command had run.
+# ID.unseen says that a run ended with no screen attached. Marks are hints, so a failure to make one is ignored.
+
+
+def mark_path(journal_path: str, mark: str) -> str:
+    return f"{journal_path.removesuffix('.jsonl')}.{mark}"
+
+
+def set_mark(session: SessionInfo, mark: str) -> None:
+    with suppress(OSError):
+        os.makedirs(state_path("sessions"), 0o700, exist_ok=True)
+        os.makedirs(os.path.dirname(session["path"]), 0o700, exist_ok=True)
+        with open(mark_path(session["path"], mark), "w", opener=open_private) as file:
+            now = time.time_ns()  # The file system's own clock is too coarse to order two quick commands.
+            os.utime(file.fileno(), ns=(now, now))
+
+
+def remove_mark(session: SessionInfo, mark: str) -> None:
+    with suppress(OSError):
+        os.unlink(mark_path(session["path"], mark))
+
+
+def note_arrival(session: SessionInfo, options: AttachOptions) -> None:
+    if options.get("print") or os.path.exists(session["path"]):
+        set_mark(session, "used")
+    if options.get("screen"):
+        remove_mark(session, "unseen")
+
+
+def note_departure(session: SessionInfo, options: AttachOptions, unseen: bool) -> None:
+    if not os.path.exists(session["path"]):
+        remove_mark(session, "used")
+    elif not options.get("print"):
+        set_mark(session, "used")
+        if unseen:
+            set_mark(session, "unseen")
+
+
+def latest_session(cwd: str) -> SessionInfo | None:
+    def used_at(journal_path: str) -> float:
+        with suppress(OSError):
+            return os.path.getmtime(mark_path(journal_path, "used"))
+        return os.path.getmtime(journal_path)
+
+    return next(stored_sessions(cwd, used_at), None)
+
+
+def take_unseen(cwd: str) -> Iterator[str]:
+    """The flags that open each session whose run ended unseen. Each is given only once."""
+    for file in files_in(folder_of(cwd)):
+        session_id, _, mark = file.name.partition(".")
+        if mark == "unseen":
+            latest = latest_session(cwd)
+            remove_mark(new_session(session_id, cwd), "unseen")
+            yield "--continue" if latest and latest["id"] == session_id else f"--session {session_id}"
 
 
 # --- The election ---

@@ -5,13 +5,14 @@ resumed after a crash are therefore the same code, and `Agent._drive` is the hea
 
 The lesson is The journal, The lane, The run loop, Compaction and Services. The appendices are in three parts:
 
-    tools     The toolbox, Text files, Reading, Changing, Near misses, Undoing, Commands, Instructions, Saving
+    tools     The toolbox, Repeats, Text files, Reading, Changing, Near misses, Undoing, Commands, Instructions, Saving
     models    Asking, Requests, Replies, the three APIs, Model errors, HTTP
     accounts  Settings, Providers, Secrets, The models service, Login
 """
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import functools
 import io
@@ -26,7 +27,7 @@ import sys
 import time
 import types
 import typing
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import (
@@ -100,6 +101,7 @@ from mini_proto import (
     ToolDetails,
     ToolResultMessage,
     ToolStart,
+    ToolsUpdate,
     Usage,
     UserMessage,
     Watch,
@@ -111,6 +113,7 @@ from mini_proto import (
     explain,
     fields_of,
     from_json,
+    is_prompt,
     is_stalled,
     new_id,
     now_ms,
@@ -193,7 +196,14 @@ class FileChange(TypedDict):
     newFolders: int
 
 
-Private = Header | ToolIntent | FileRead | FileChange
+class Moved(TypedDict):
+    """The session's directory was gone, and it goes on in this one."""
+
+    type: Literal["moved"]
+    cwd: str
+
+
+Private = Header | ToolIntent | FileRead | FileChange | Moved
 Record = Journaled | Private
 
 
@@ -213,6 +223,10 @@ class Journal:
         self.size = 0
         self._file: io.FileIO | None = None
         self._ends_mid_line = False
+        self._stop_marks: set[str] = set()
+
+    def beside(self, suffix: str) -> str:
+        return f"{self.path.removesuffix('.jsonl')}.{suffix}"
 
     def load(self) -> Iterator[Record | None]:
         """Each record in turn, and None for a line that cannot be read."""
@@ -255,12 +269,35 @@ class Journal:
             write_all(file, data)
             if any(map(must_sync, records)):
                 sync(file.fileno())
+                self._require_in_place(file)
         except OSError:
             self._ends_mid_line = True  # In case the truncation fails too.
             file.truncate(self.size)
             raise
         self.size += len(data)
         self._ends_mid_line = False
+        while self._stop_marks:
+            with suppress(OSError):
+                os.unlink(self._stop_marks.pop())
+
+    def mark_stopped(self, operation_id: str) -> None:
+        """For when no record of that can be written. Even a full disk has room for a name, if its file is empty."""
+        path = self.beside(f"stopped-{operation_id}")
+        self._stop_marks.add(path)
+        with suppress(OSError):
+            os.close(open_private(path, os.O_WRONLY))
+            sync_folder(os.path.dirname(path))
+
+    def was_stopped(self, operation_id: str) -> bool:
+        if not os.path.exists(self.beside(f"stopped-{operation_id}")):
+            return False
+        self.mark_stopped(operation_id)  # So that the mark goes once the record is written.
+        return True
+
+    def _require_in_place(self, file: io.FileIO) -> None:
+        """Writes to a file that has been deleted or replaced succeed, and no one will ever read them."""
+        if not os.path.exists(self.path) or not os.path.samestat(os.stat(self.path), os.fstat(file.fileno())):
+            raise OSError(errno.ESTALE, "it was deleted or replaced, so the session must be closed and opened again")
 
     def _parse(self, line: bytes) -> Record | None:
         """Damage that is still JSON is caught here too, before it can poison a request."""
@@ -322,6 +359,9 @@ class Lane:
         self.call_ids: set[str] = set()
         self.begun: set[str] = set()  # The calls whose intent is on record.
         self.file_records: dict[str, FileRead | FileChange] = {}  # By call.
+        self.results: dict[str, OperationResult] = {}  # By input: how the operation that took it ended.
+        self.recorded_cwd = cwd
+        self._open_inputs: list[str] = []
         self._publish = publish
         self._owed: list[Record] = []  # Applied while the journal could not be written.
 
@@ -336,6 +376,8 @@ class Lane:
             if not all(map(self._stops_something, records)):
                 raise Failure(message) from None
             self._owed += records
+            if self.state["operation"] and any(record["type"] != "queue_update" for record in records):
+                self.journal.mark_stopped(self.operation["id"])
         for record in records:
             self._apply(record)
 
@@ -347,33 +389,45 @@ class Lane:
     def notify(self, message: str) -> None:
         self.report({"type": "notice", "message": message})
 
-    def replay(self) -> None:
+    async def replay(self, loop: Loop) -> None:
+        breathed_at = loop.time()
         for record in self.journal.load():
             if record and self._fit(record):
                 self._apply(record)
             else:
                 self.begun.update(call["id"] for call in self.unanswered_calls())  # The lost line may be an intent.
+            if loop.time() - breathed_at > 1:  # Otherwise a huge journal would make this worker seem wedged.
+                await loop.sleep(0.001)
+                breathed_at = loop.time()
 
     def _apply(self, record: Record) -> None:
         match record["type"]:
-            case "session":
-                pass
+            case "session" | "moved":
+                self.recorded_cwd = record["cwd"]
             case "tool_intent":
                 self.begun.add(record["toolCallId"])
             case "file_read" | "file_change":
                 self.file_records[record["toolCallId"]] = record
             case "entry_added":
-                entry = record["entry"]
-                self.entries[entry["id"]] = entry
-                self.context.add(entry)
-                if entry["type"] == "message":
-                    self.call_ids.update(call["id"] for call in calls_of(entry["message"]))
-                self._emit({**record, "entry": for_the_wire(entry)})
+                self._add_entry(record["entry"])
+                self._emit({**record, "entry": for_the_wire(record["entry"])})
             case "queue_update":
                 self.input_ids.update(queued["entryId"] for queued in record["queues"])
                 self._emit(record)
+            case "run_end":
+                self._emit(record)
+                while self._open_inputs and "lastResult" in self.state:
+                    self.results[self._open_inputs.pop()] = self.state["lastResult"]
             case _:
                 self._emit(record)
+
+    def _add_entry(self, entry: Entry) -> None:
+        self.entries[entry["id"]] = entry
+        self.context.add(entry)
+        if entry["type"] == "message":
+            self.call_ids.update(call["id"] for call in calls_of(entry["message"]))
+            if is_prompt(entry["message"]):
+                self._open_inputs.append(entry["id"])
 
     def _emit(self, event: Event) -> None:
         queues_before = self.state["queues"]
@@ -412,7 +466,10 @@ class Lane:
             "title": title,
         }
         chosen = self.state["configuration"]
-        self.journal.create(header, [model_update(chosen["model"]), level_update(chosen["thinkingLevel"]), *records])
+        settings: list[Record] = [model_update(chosen["model"]), level_update(chosen["thinkingLevel"])]
+        if chosen["activeToolNames"] != list(TOOLS):
+            settings.append(tools_update(chosen["activeToolNames"]))
+        self.journal.create(header, [*settings, *records])
 
     def _stops_something(self, record: Record) -> bool:
         match record["type"]:
@@ -521,7 +578,7 @@ class Lane:
 # is synced before it starts. A call that has an intent and no result is never run: the model is told to check.
 
 MAX_INPUT_BYTES = 16 << 20  # As JSON, with all that is queued: a snapshot has to fit in a frame.
-INTERRUPTED = "The call was interrupted and was not run again. It may have taken effect: check before repeating it."
+LEAVING_S = 0.9  # The server kills a dismissed worker after one second.
 
 
 class Agent:
@@ -537,7 +594,8 @@ class Agent:
         self._task: Task | None = None
         self._system = ""
         self._history = History()
-        self._recent_calls: deque[int] = deque(maxlen=6)
+        self._repeats = Repeats()
+        self._leaving = False
 
     async def _drive(self) -> None:
         lane = self._lane
@@ -551,25 +609,35 @@ class Agent:
             if calls:
                 await self._answer_call(calls[0])
             elif steering:
-                self._record(steering["message"], steering["entryId"])
+                self._deliver(steering)
             elif lane.model_is_next():
                 await self._ask_model()
             elif follow_up:
-                self._record(follow_up["message"], follow_up["entryId"])
+                self._deliver(follow_up)
             else:
                 return
 
     async def _answer_call(self, call: ToolCall) -> None:
-        self._record(self._note_repeats(call, await self._run_call(call)))
+        began = self._loop.time()
+        result = await self._run_call(call)
+        times = self._repeats.count(call, result, began, self._loop.time())
+        if times >= REPEATS_NOTED:
+            note_repeats(result, times)
+        self._record(result)
+        if times == REPEATS_NOTED:
+            self._lane.notify(f"The model keeps repeating one call to {call['name'][:80]}, and has been told.")
+        if times >= REPEATS_FATAL:
+            raise Failure(f"The run was stopped: the model made the same call {times} times, with the same result.")
 
     async def _run_call(self, call: ToolCall) -> ToolResultMessage:
+        repeatable = call["name"] in TOOLS and TOOLS[call["name"]].repeatable
+        if call["id"] in self._lane.begun and not repeatable:
+            return self._tools.unfinished(call, "The call was interrupted and was not run again.")
         try:
             arguments = self._tools.arguments_of(call)
         except Failure as error:
             return result_message(call, f"{error} Nothing was run.", failed=True)
-        if not TOOLS[call["name"]].repeatable:
-            if call["id"] in self._lane.begun:
-                return result_message(call, INTERRUPTED, failed=True)
+        if not repeatable:
             self._lane.commit({"type": "tool_intent", "toolCallId": call["id"]})
         return await self._tools.run(call, arguments)
 
@@ -596,13 +664,9 @@ class Agent:
                 history.plain = plain_before  # Images and old thinking were not the cause, so they stay.
                 return assistant_message(self._asker.target().maker, [], "error", complaint)
 
-    def _note_repeats(self, call: Block, result: Message) -> Message:
-        self._recent_calls.append(seen := hash((call["name"], to_json(call["arguments"]), to_json(result["content"]))))
-        if (times := self._recent_calls.count(seen)) >= 3:
-            note = "\n[You keep repeating this call and getting the same result. Try another way, or ask the user.]"
-            result["content"][0]["text"] += note
-            result["details"] = result.get("details", {}) | {"repeated": times}
-        return result
+    def _deliver(self, queued: Queued) -> None:
+        self._record(queued["message"], queued["entryId"])
+        self._repeats.start_again()
 
     def _record(self, message: Message, entry_id: str | None = None) -> None:
         self._lane.commit(self._lane.next_message(message, entry_id))
@@ -642,13 +706,17 @@ class Agent:
             self._task.cancel()
 
     async def leave(self) -> None:
-        """Before the process exits: let a file change finish, and pay the journal what it is owed."""
-        self._lane.commit()
+        """Before the process exits: stop the present step gently, and leave the operation open for the next worker."""
+        self._leaving = True
+        if self._task:
+            self._task.cancel()
+            await self._loop.settles(self._task.finished, within=LEAVING_S)
+        self._lane.commit()  # What the journal is owed.
 
     def _launch(self) -> None:
         self.ended = Future()
         self._compactor.has_failed = False
-        self._recent_calls.clear()
+        self._repeats = Repeats()
         self._task = self._loop.task(self._operate(self._lane.operation, self.ended))
         self._loop.soon(self._task.step)
 
@@ -658,24 +726,32 @@ class Agent:
         try:
             with suppress(Cancelled):
                 await self._carry_out(operation)
-            if operation["status"] == "aborting":
-                status = "aborted"
-                self._wind_down(operation)
         except Exception as error:
             status = "failed"
             problem = explain(error)
+        if operation["status"] == "aborting":
+            status = "aborted"
+        elif self._leaving and not problem:
+            return
+        with suppress(Failure):  # The lane has faulted, and has said so.
+            self._wind_down(operation)
         self._lane.commit(self._lane.ending(operation["kind"], status, problem))
-        ended.resolve(self._lane.state["lastResult"])
+        result = self._lane.state["lastResult"]
+        self._tools.forget_output()
         self.carry_on()
+        ended.resolve(result)
 
     async def _carry_out(self, operation: Operation) -> None:
+        if self._leaving or operation["status"] == "aborting":
+            return
         if operation["kind"] == "run":
             await self._drive()
-        elif operation["status"] == "open" and not any(self._lane.this_operation()):
+        elif not any(self._lane.this_operation()):
             await self._compactor.compact("manual")
 
     def _wind_down(self, operation: Operation) -> None:
-        """After an abort: keep the partial text, and give every call a result."""
+        """After an abort or a failure: keep the partial text, and give every call a result."""
+        why = "Aborted by the user." if operation["status"] == "aborting" else "The run failed."
         if operation.get("compacting"):
             self._lane.commit(self._lane.ending("compaction", "aborted"))
         partial = operation.get("streamingMessage")
@@ -685,8 +761,10 @@ class Agent:
             if content:
                 self._record({**partial, "content": content, "stopReason": "aborted"})
         for call in self._lane.unanswered_calls():
-            text = INTERRUPTED if call["id"] in self._lane.begun else "Not run: the user aborted."
-            self._record(result_message(call, text, failed=True))
+            if call["id"] in self._lane.begun:
+                self._record(self._tools.unfinished(call, why))
+            else:
+                self._record(result_message(call, f"{why} It was not run.", failed=True))
 
 
 def starting() -> Starting:
@@ -905,6 +983,23 @@ class Session:
         self.agent = Agent(loop, self.lane, tools, self.asker, self.compactor)
         self.models = ModelsService(loop, peer, self.accounts, self.lane)
 
+    def abort_if_unsafe(self) -> None:
+        """An open operation resumes, unless it was stopped on a full disk or would now run in another directory."""
+        lane = self.lane
+        operation = lane.state["operation"]
+        moved = lane.recorded_cwd != lane.cwd
+        if operation and (moved or lane.journal.was_stopped(operation["id"])):
+            for queued in lane.state["queues"]:
+                lane.notify(f"Not sent, as the run before it was aborted: {text_of(queued['message'])}")
+            lane.commit({"type": "operation_abort", "operationId": operation["id"], "queues": []})
+        if moved:
+            lane.notify(f"This session's directory {lane.recorded_cwd} is gone, so it has moved to {lane.cwd}.")
+            lane.commit({"type": "moved", "cwd": lane.cwd})
+
+    def limit_tools(self, names: list[str] | None) -> None:
+        if names is not None and names != self.lane.state["configuration"]["activeToolNames"]:
+            self.lane.commit(tools_update(names))
+
 
 class LaneService:
     """`lane`: it checks each command against the state, and hands it on. It owns nothing."""
@@ -943,12 +1038,17 @@ class LaneService:
 
     @command
     async def prompt(self, text: str, entry_id: str | None = None) -> None:
+        lane = self._lane
+        if entry_id is None:
+            entry_id = new_id()
         if self._is_new(entry_id):
             self._require_idle()
             self._submit("followUp", text, entry_id)
-        if self._lane.state["operation"]:
+        while entry_id not in lane.results and lane.state["operation"]:
             await self._agent.ended
-        require_completion(self._lane.state["lastResult"])
+        if entry_id not in lane.results:
+            raise Failure("That input was queued, and no run took it.")
+        require_completion(lane.results[entry_id])
 
     @command
     async def steer(self, text: str, entry_id: str | None = None) -> None:
@@ -1068,20 +1168,36 @@ class WorkerService:
         self._loop = loop
         self._peer = peer
         self._env = dict(os.environ)  # Commands get the terminal's environment as it was.
+        self._opening: Task | None = None
+        self._opened: Future[Session] = Future()
 
-    async def describe(self, state_folder: str, journal_path: str, cwd: str) -> Json:
-        if not self.session:
+    async def describe(self, state_folder: str, journal_path: str, cwd: str, tools: list[str] | None = None) -> Json:
+        limit = None if tools is None else known_tools(tools)
+        if not self._opening:
             os.environ["MINI_HOME"] = state_folder
-            with suppress(OSError):  # Tools say so, if it is gone.
-                os.chdir(cwd)
-            session = Session(self._loop, self._peer, Journal(journal_path), cwd, self._env)
-            session.lane.replay()
-            session.models.adopt_default()
-            self._peer.provide(LANE, LaneService(session))
-            self._peer.provide(MODELS, session.models)
-            self.session = session
-            session.agent.carry_on()
+            self._opening = self._loop.spawn(self._open(Journal(journal_path), cwd, limit))
+        session = await self._opened
+        session.limit_tools(limit)
         return {"sessionPath": journal_path, "cwd": cwd}
+
+    async def _open(self, journal: Journal, cwd: str, limit: list[str] | None) -> None:
+        """A task of its own, since the presentation that asked first may leave before it is done."""
+        with suppress(OSError):  # If it is gone, the tools say so.
+            os.chdir(cwd)
+        try:
+            session = Session(self._loop, self._peer, journal, cwd, self._env)
+            await session.lane.replay(self._loop)
+            session.abort_if_unsafe()
+            session.limit_tools(limit)
+        except Failure as error:
+            self._opened.fail(error)
+            return
+        session.models.adopt_default()
+        self._peer.provide(LANE, LaneService(session))
+        self._peer.provide(MODELS, session.models)
+        session.agent.carry_on()
+        self.session = session
+        self._opened.resolve(session)
 
     async def detach(self, presentation_id: str) -> None:
         if self.session:
@@ -1179,6 +1295,10 @@ def model_update(model: ModelRef) -> ModelUpdate:
 
 def level_update(level: str) -> LevelUpdate:
     return {"type": "config_update", "property": "thinkingLevel", "value": level}
+
+
+def tools_update(names: list[str]) -> ToolsUpdate:
+    return {"type": "config_update", "property": "activeToolNames", "value": names}
 
 
 def usage_of(uncached: int = 0, output: int = 0, cache_read: int = 0, cache_write: int = 0) -> Usage:
@@ -1349,6 +1469,23 @@ class Toolbox:
             message["details"] = result.details
         return message
 
+    def unfinished(self, call: ToolCall, why: str) -> ToolResultMessage:
+        """The result of a call that began and did not end, with whatever it had printed."""
+        verdict = f"[{why} It may have taken effect: check before repeating it.]"
+        text = f"{recall_output(self._lane, call['id'])}\n{verdict}"
+        return result_message(call, text.removeprefix("\n"), failed=True)
+
+    def forget_output(self) -> None:
+        with suppress(OSError):
+            os.unlink(self._lane.journal.beside("output"))
+
+
+def known_tools(names: list[str]) -> list[str]:
+    for name in names:
+        if name not in TOOLS:
+            raise Failure(f"There is no tool {name[:80]!r}. The tools are {', '.join(TOOLS)}.")
+    return [name for name in TOOLS if name in names]
+
 
 def tool_start(call_id: str, name: str, arguments: Json) -> ToolStart:
     return {"type": "tool_start", "toolCallId": call_id, "toolName": name, "args": arguments, "startedAt": now_ms()}
@@ -1418,6 +1555,47 @@ def straighten_object(given: Json, properties: Json, where: str) -> Json:
         elif value and name not in REMARKS:
             raise Failure(f"{where} has no {name[:80]!r}; it takes {', '.join(properties)}.")
     return straight
+
+
+# --- Repeats ---
+# A model can go round in circles for ever, and with nobody watching, that is paid for by the request.
+
+REPEATS_NOTED = 3
+REPEATS_FATAL = 10
+POLLING_S = 5  # A call that takes longer is waiting for something,
+POLLING_BORNE_S = 3600  # and may do so for this long.
+
+
+class Repeats:
+    """Counts how often each call has had the same result since anything new happened in this run."""
+
+    def __init__(self) -> None:
+        self._ever_seen: set[int] = set()
+        self._counts: Counter[int] = Counter()
+        self._news_at = 0.0
+
+    def start_again(self) -> None:
+        self._counts.clear()
+        self._ever_seen.clear()
+
+    def count(self, call: ToolCall, result: ToolResultMessage, began: float, ended: float) -> int:
+        key = hash((call["name"], json.dumps(call["arguments"], sort_keys=True), to_json(result["content"])))
+        if key not in self._ever_seen:
+            self._ever_seen.add(key)
+            self._counts.clear()
+            self._news_at = ended
+        timed_out = result["isError"] and text_of(result).endswith(f"{TIMED_OUT}]")
+        is_polling = ended - began > POLLING_S and not timed_out
+        if is_polling and ended - self._news_at < POLLING_BORNE_S:
+            return 0
+        self._counts[key] += 1
+        return self._counts[key]
+
+
+def note_repeats(result: ToolResultMessage, times: int) -> None:
+    note = "\n[You keep repeating this call and getting the same result. Try another way, or ask the user.]"
+    result["content"][0] = text_block(text_of(result) + note)
+    result.setdefault("details", {})["repeated"] = times
 
 
 # --- Text files ---
@@ -1774,9 +1952,7 @@ def gaps_after_edit(gaps: Gaps, change: FileChange) -> Gaps:
 
 def require_no_stand_in(old: str, new: str) -> None:
     if new.count(WITHHELD) > old.count(WITHHELD):
-        raise Failure(
-            f"{WITHHELD} only stands for a key, and must not be saved. Edit around it, or copy with bash."
-        )
+        raise Failure(f"{WITHHELD} only stands for a key, and must not be saved. Edit around it, or copy with bash.")
 
 
 def locate(file: TextFile, edits: list[Edit], secrets: Secrets) -> list[Splice]:
@@ -2086,9 +2262,13 @@ def put_back(path: str, touches: list[Touch]) -> bool:
 # can clean nothing up, so a small `sh` stands guard: it is told each command's id, and kills that command if its pipe
 # from the worker closes. The worker stops a command through the guard too, so the killing is written once.
 
+DEFAULT_TIMEOUT_S = 300
+MAX_TIMEOUT_S = 10_000
+TIMED_OUT = "and was killed. Give a longer timeout, or start it with &."
 LINGER_S = 0.05  # After the shell exits, for the last words of a `> >(tee log)`.
 STOP_GRACE_S = 0.5  # Between SIGTERM and SIGKILL: enough for git to remove its lock.
 PROGRESS_INTERVAL_S = 0.1
+FIRST_PROGRESS_S = 0.03  # Most commands are over by then.
 MAX_SAVED_OUTPUT_BYTES = 8 << 20
 SAVED_OUTPUTS = 16
 MAX_OUTPUT_BYTES = 16_000  # It is sent again with every later request.
@@ -2122,12 +2302,14 @@ NO_INTERACTION = {
 
 
 @tool()
-async def bash(job: Job, command: str, timeout: Annotated[float, "Seconds; no default"] = 0) -> Result:
-    """Run a command in a new shell in the working directory, with no terminal or stdin. Returns the end of its output
-    when the shell exits. Start servers with & and redirect their output to a file."""
-    if timeout < 0:
-        raise Failure("timeout must be positive.")
-    return await job.shell.run(job, command, min(timeout, 1e9))
+async def bash(
+    job: Job, command: str, timeout: Annotated[float, f"Seconds; default {DEFAULT_TIMEOUT_S}"] = 0
+) -> Result:
+    """Run a command in a new shell in the working directory, with no terminal or stdin. Returns its output (the start
+    and end, if over 16 KB) when the shell exits. Start servers with & and redirect their output to a file."""
+    if not 0 <= timeout < MAX_TIMEOUT_S:
+        raise Failure(f"Nothing was run: timeout is in seconds, not milliseconds, and is below {MAX_TIMEOUT_S}.")
+    return await job.shell.run(job, command, timeout or DEFAULT_TIMEOUT_S)
 
 
 class Shell:
@@ -2151,7 +2333,7 @@ class Shell:
         if "\0" in command:
             raise Failure("The command holds a NUL character. Write it as \\0 in printf.")
         output = Output(job.secrets, min(job.room, MAX_OUTPUT_BYTES))
-        progress = Throttle(self._loop, PROGRESS_INTERVAL_S, lambda: show_output(job, output))
+        progress = Throttle(self._loop, PROGRESS_INTERVAL_S, lambda: show_output(job, output), FIRST_PROGRESS_S)
 
         def take(data: bytes) -> None:
             output.add(data)
@@ -2160,6 +2342,9 @@ class Shell:
         pipe = OutputPipe(self._loop, take)
         try:
             problem = await self._supervise(self._start(pipe), pipe, command, timeout)
+        except Cancelled:
+            keep_output(job, output.report())
+            raise
         finally:
             pipe.close()
             progress.cancel()
@@ -2189,10 +2374,10 @@ class Shell:
             in_time = await self._loop.settles(exited, within=timeout)
         except Cancelled:
             await self._stop(shell.pid, pipe)
-            return "Aborted by the user."
+            raise
         if not in_time:
             await self._stop(shell.pid, pipe)
-            return f"Timed out after {timeout:g} s, and was killed."
+            return f"Timed out after {timeout:g} s, {TIMED_OUT}"
         self._guard.stand_down()  # Background jobs live on.
         await self._loop.settles(pipe.ended, within=LINGER_S)
         if shell.returncode < 0:
@@ -2217,6 +2402,21 @@ class Shell:
 def show_output(job: Job, output: Output) -> None:
     tail: PartialResult = {"content": [text_block(output.latest())]}
     job.lane.report({"type": "tool_update", "toolCallId": job.call_id, "toolName": "bash", "partialResult": tail})
+    keep_output(job, output.report(save=False))
+
+
+def keep_output(job: Job, text: str) -> None:
+    """Beside the journal, in case the command does not end. In the journal, each version would be kept for ever."""
+    with suppress(OSError), open(open_private(job.lane.journal.beside("output"), os.O_WRONLY), "w") as file:
+        file.write(to_json([job.call_id, text]) + "\n")  # Over the last one, so that the file is never empty.
+
+
+def recall_output(lane: Lane, call_id: str) -> str:
+    with suppress(OSError, ValueError), open(lane.journal.beside("output")) as file:
+        match from_json(file.readline()):
+            case [kept_id, str(text)] if kept_id == call_id:
+                return text
+    return ""
 
 
 def script_for(command: str) -> bytes:
