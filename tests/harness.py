@@ -314,7 +314,7 @@ class Box:
         for path in PROJECT.glob("mini*.py"):
             source = path.read_text()
             for name, value in constants.items():
-                source, count = re.subn(rf"(?m)^{name} = .*$", f"{name} = {value!r}", source)
+                source, count = re.subn(rf"(?m)^{name} = (\(\n[^)]*\)|.*)", f"{name} = {value!r}", source)
                 if count:
                     missing.discard(name)
             (copy / path.name).write_text(source)

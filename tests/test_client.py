@@ -1,54 +1,283 @@
-"""`Client` in this process, against a real server and worker."""
+"""`Client` and `Errand` in this process, against a real server and worker."""
+
+import os
+import sys
 
 import pytest
-from harness import finish, said
+from harness import eventually, finish, said, worker_after
+from scripted import Say, error
 
-from mini_proto import Client, Errand, Loop
+import mini_proto
+from mini_proto import Client, Errand, Failure, Future, Loop, Observer
 
 
-class Presentation:
-    """A client that stays attached, and every frame that it has received."""
+class Presentation(Observer):
+    """A client that stays attached, with a record of what it was told and of the frames that it got."""
 
-    def __init__(self, box):
+    def __init__(self, box, session_id=None, model=None, preview=None, **options):
         self.loop = Loop()
+        self.told = []
         self.received = []
-        self.client = Client(self.loop, lambda: None, options={"env": box.env})
-        self.client.trace = lambda direction, frame: direction == "received" and self.received.append(frame)
+        self.snapshot_sizes = []
+        options["env"] = box.env
+        self.client = Client(self.loop, box.connect, session_id, options, model, preview=preview, trace=self._trace)
+        self.client.observers.append(self)
         self.staying = self.loop.spawn(self.client.run())
+
+    def _trace(self, direction, frame):
+        if direction == "received":
+            self.received.append(frame)
+
+    def on_snapshot(self):
+        self.told.append("snapshot")
+        self.snapshot_sizes.append(len(self.client.replica["transcript"]))
+
+    def on_event(self, event):
+        self.told.append(event["type"])
+
+    def on_lost(self):
+        self.told.append("lost")
+
+    def finish(self, awaitable):
+        return finish(self.loop, awaitable)
+
+    def until(self, check):
+        async def poll():
+            while not check():
+                await self.loop.sleep(0.005)
+
+        self.finish(poll())
+
+    def ask(self, text):
+        return said(self.finish(Errand(self.client).ask(text)))
+
+    def start(self, coroutine):
+        """Runs it on the side. Returns its task, and a future for its result."""
+        result = Future()
+
+        async def settle():
+            try:
+                result.resolve(await coroutine)
+            except Failure as failure:
+                result.fail(failure)
+
+        return self.loop.spawn(settle()), result
+
+    def texts(self):
+        return [said(entry["message"]) for entry in self.client.replica["transcript"]]
 
 
 @pytest.fixture
-def shown(box, monkeypatch):
-    box.connect()
+def present(box, monkeypatch):
     monkeypatch.setenv("MINI_HOME", str(box.state))
     monkeypatch.chdir(box.cwd)
-    made = Presentation(box)
-    yield made
-    made.staying.cancel()
+    made = []
+
+    def make(**options):
+        made.append(Presentation(box, **options))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.staying.cancel()
+
+
+@pytest.fixture
+def shown(present):
+    made = present()
+    made.finish(made.client.until_connected())
+    return made
+
+
+def echo(request):
+    return Say(f"re: {request.body['messages'][-1]['content']}")
+
+
+# --- The replica ---
+
+
+def test_there_is_no_replica_before_the_first_snapshot(present):
+    assert present().client.replica is None
+
+
+def test_the_replica_equals_the_workers_lane(box, shown):
+    shown.ask("hi")
+    assert shown.client.replica == box.attach(shown.client.session_id).lane()
 
 
 def test_another_subscriptions_events_are_ignored(shown):
-    client = shown.client
+    stale = shown.finish(shown.client.lane.watch("stale"))
+    shown.finish(shown.client.lane.start(stale["subscriptionId"]))
+    shown.ask("once")
+    assert shown.texts() == ["once", "done"]
 
-    async def ask_while_subscribed_twice():
-        await client.attached
-        await client.lane.start((await client.lane.watch("stale"))["subscriptionId"])
-        await Errand(client).ask("once")
 
-    finish(shown.loop, ask_while_subscribed_twice())
-    assert [said(entry["message"]) for entry in client.replica["transcript"]] == ["once", "done"]
+def test_a_rewind_by_someone_else_replaces_the_replica(box, shown):
+    for text in ("kept", "undone"):
+        shown.ask(text)
+    box.attach(shown.client.session_id).call("lane.navigate", shown.client.replica["transcript"][1]["id"])
+    shown.until(lambda: shown.told[-2:] == ["navigation_end", "snapshot"])
+    assert shown.texts() == ["kept", "done"]
+
+
+def test_a_prompt_sent_right_behind_a_rewind_is_answered_once(shown):
+    shown.ask("undone")
+    shown.start(shown.client.lane.navigate(None))
+    shown.finish(shown.client.lane.prompt("instead"))
+    shown.until(lambda: shown.told.count("snapshot") == 2 and not shown.client.replica["operation"])
+    assert shown.texts() == ["instead", "done"]
 
 
 def test_a_rebase_drops_the_old_subscription(shown):
-    client = shown.client
-
-    async def rewind_and_ask():
-        await Errand(client).ask("first")
-        await client.lane.navigate(None)
-        for _ in range(3):  # A rebase is three calls, one after the other.
-            await client.lane.dequeue()
-        shown.received.clear()
-        await client.lane.prompt("second")
-
-    finish(shown.loop, rewind_and_ask())
+    shown.ask("first")
+    shown.finish(shown.client.lane.navigate(None))
+    for _ in range(3):  # A rebase is three calls, one after the other.
+        shown.finish(shown.client.lane.dequeue())
+    shown.received.clear()
+    shown.ask("second")
     assert len({frame["payload"]["subscriptionId"] for frame in shown.received if frame.get("service") == "lane"}) == 1
+
+
+def test_a_preview_comes_first_and_then_the_whole(box, present):
+    wire = box.attach()
+    for text in "abc":
+        wire.call("lane.prompt", text)
+    shown = present(session_id=wire.session, preview=2)
+    shown.finish(shown.client.until_connected())
+    assert shown.snapshot_sizes == [2, 6]
+
+
+# --- Crashes ---
+
+
+@pytest.mark.parametrize("victim", ["worker", "server"])
+def test_after_a_crash_it_attaches_to_the_same_session(box, shown, victim):
+    shown.ask("before")
+    shown.told.clear()
+    box.crash(victim)
+    shown.ask("after")
+    assert shown.told[:2] == ["lost", "snapshot"]
+    assert shown.texts() == ["before", "done", "after", "done"]
+
+
+def test_a_session_with_no_journal_yet_keeps_its_id_and_model_across_a_crash(box, shown):
+    session_id = shown.client.session_id
+    keep_default = True
+    shown.finish(shown.client.lane.setModel({"provider": "scripted", "modelId": "understudy"}, keep_default))
+    box.crash("worker")
+    shown.ask("hi")
+    assert shown.client.session_id == session_id
+    assert box.model.requests[0].body["model"] == "understudy"
+
+
+def test_a_reconnection_does_not_undo_a_later_choice_of_model(box, present):
+    shown = present(model={"provider": "scripted", "modelId": "first"})
+    shown.ask("hi")
+    shown.finish(shown.client.lane.setModel({"provider": "scripted", "modelId": "second"}))
+    box.crash("worker")
+    shown.ask("again")
+    assert [request.body["model"] for request in box.model.requests] == ["first", "second"]
+
+
+def test_a_crash_before_a_new_sessions_first_snapshot_loses_nothing(box, present):
+    fuse = box.root / "fuse"
+    die_once = f"os.path.exists('{fuse}') and (os.unlink('{fuse}'), os._exit(1))"
+    patch = "import os, mini_worker as w; watch = w.LaneService.watch; "
+    patch += f"w.LaneService.watch = lambda *args, **named: {die_once} or watch(*args, **named)"
+    shown = present(command=worker_after(patch))
+    shown.ask("old")
+    fuse.touch()
+    shown.client.switch_to_new_session()
+    shown.ask("new")
+    assert not fuse.exists()
+    assert shown.texts() == ["new", "done"]
+
+
+def test_a_session_whose_journal_was_deleted_is_not_made_again_in_silence(box, shown):
+    shown.ask("hi")
+    os.unlink(shown.client.snapshot["sessionPath"])
+    box.crash("worker")
+    with pytest.raises(Failure, match="No session"):
+        shown.finish(Future())
+
+
+def test_it_gives_up_on_a_worker_that_never_starts(present, monkeypatch):
+    monkeypatch.setattr(mini_proto, "RECONNECT_DELAYS_S", (0, 0, 0))
+    shown = present(command=[sys.executable, "-c", "raise SystemExit('out of cheese')"])
+    with pytest.raises(Failure, match=r"Gave up after 3 tries.*out of cheese"):
+        shown.finish(Future())
+
+
+def test_it_outlasts_any_number_of_crashes_with_progress_between_them(box, shown, monkeypatch):
+    monkeypatch.setattr(mini_proto, "RECONNECT_DELAYS_S", (0, 0))
+    for _ in range(4):
+        shown.ask("hi")
+        box.crash("worker")
+    assert shown.ask("hi") == "done"
+
+
+def test_it_gives_up_on_a_worker_that_crashes_at_the_same_step_each_time(box, shown, monkeypatch):
+    monkeypatch.setattr(mini_proto, "RECONNECT_DELAYS_S", (0, 0))
+    box.model.policy = lambda request: Say(ending="hang")
+    shown.finish(shown.client.send("steer", "go", "id"))
+    with pytest.raises(Failure, match="Gave up"):
+        for _ in range(4):
+            connections = shown.client.connections
+            box.crash("worker")
+            shown.until(lambda connections=connections: shown.client.connections > connections)
+
+
+# --- Errands ---
+
+
+def test_two_errands_share_a_client_and_each_gets_its_own_answer(box, shown):
+    box.model.policy = echo
+    answers = [shown.start(Errand(shown.client).ask(text))[1] for text in ("one", "two")]
+    assert [said(shown.finish(answer)) for answer in answers] == ["re: one", "re: two"]
+
+
+def test_an_errand_leaves_the_clients_observers_as_they_were(shown):
+    passed_on = []
+    shown.told.clear()
+    shown.finish(Errand(shown.client, passed_on.append).ask("hi"))
+    assert shown.told == [event["type"] for event in passed_on]
+    assert shown.client.observers == [shown]
+
+
+def test_an_errand_raises_its_runs_failure(box, shown):
+    box.script(error(400, "not today"))
+    with pytest.raises(Failure, match="not today"):
+        shown.ask("hi")
+
+
+def test_an_errand_behind_a_failed_run_takes_its_prompt_back(box, shown):
+    box.script(lambda request: box.model.released.wait(30) and error(400, "not today"))
+    shown.finish(shown.client.send("steer", "doomed", "id"))
+    _, answer = shown.start(Errand(shown.client).ask("behind it"))
+    shown.until(lambda: shown.client.replica["queues"])
+    box.model.released.set()
+    with pytest.raises(Failure, match="not today"):
+        shown.finish(answer)
+    assert shown.client.replica["queues"] == []
+
+
+def test_an_errand_that_is_called_off_aborts_its_run(box, shown):
+    box.script(Say(ending="hang"))
+    errand = Errand(shown.client)
+    asking, _ = shown.start(errand.ask("never mind"))
+    shown.until(lambda: box.model.requests)
+    asking.cancel()
+    shown.finish(errand.call_off())
+    assert shown.client.replica["lastResult"]["status"] == "aborted"
+
+
+def test_an_errand_reports_an_end_that_it_missed_while_disconnected(box, shown):
+    box.script(Say(ending="hang"), Say("found"))
+    passed_on = []
+    _, answer = shown.start(Errand(shown.client, passed_on.append).ask("go"))
+    shown.until(lambda: box.model.requests and "message_start" in shown.told)
+    box.crash("server")
+    other = box.attach(shown.client.session_id)  # The client's loop stands still meanwhile.
+    eventually(lambda: other.idle() == "completed")
+    assert said(shown.finish(answer)) == "found"
+    assert [event["status"] for event in passed_on if event["type"] == "run_end"] == ["completed"]

@@ -9,10 +9,8 @@ import socket
 import sys
 
 import pytest
-from harness import PROJECT, check_history, eventually, finish, output_of, running, said, worker_after
+from harness import PROJECT, check_history, eventually, output_of, running, said, worker_after
 from scripted import Say, error, serial, use
-
-from mini_proto import Client, Errand, Loop
 
 OVERFLOW = error(400, "prompt is too long")
 
@@ -252,29 +250,6 @@ def test_a_worker_that_always_crashes_ends_in_a_message(box):
     box.command[1] = str(box.root / "mini.py")
     code, _, err = box.mini("-p", "hi")
     assert code == 1 and "Gave up" in err and "out of cheese" in err
-
-
-def test_a_crash_before_a_new_sessions_first_snapshot(box, monkeypatch):
-    fuse = box.root / "fuse"
-    die_once = f"os.path.exists('{fuse}') and (os.unlink('{fuse}'), os._exit(1))"
-    patch = "import os, mini_worker as w; watch = w.LaneService.watch; "
-    patch += f"w.LaneService.watch = lambda *args: {die_once} or watch(*args)"
-    box.connect()
-    monkeypatch.setenv("MINI_HOME", str(box.state))
-    monkeypatch.chdir(box.cwd)
-    loop = Loop()
-    client = Client(loop, lambda: None, options={"command": worker_after(patch), "env": box.env})
-
-    async def two_sessions():
-        await Errand(client).ask("old")
-        fuse.touch()
-        client.switch_to_new_session()
-        await Errand(client).ask("new")
-
-    staying = loop.spawn(client.run())
-    finish(loop, two_sessions())
-    staying.cancel()
-    assert not fuse.exists() and said(client.replica["transcript"][0]["message"]) == "new"
 
 
 def test_an_entry_id_is_taken_once_even_across_a_crash(box):

@@ -116,6 +116,20 @@ def test_a_run_stays_the_operation_while_it_compacts(reason):
     assert "lastResult" not in lane
 
 
+def test_a_compaction_inside_a_run_whose_start_was_lost_opens_nothing():
+    assert lane_after(compaction_start("threshold")) == lane_after()
+
+
+def test_a_resumed_run_is_no_longer_compacting():
+    lane = lane_after(RUN_START, compaction_start("threshold"), {"type": "run_resume"})
+    assert not lane["operation"].get("compacting")
+
+
+def test_a_typed_command_is_an_operation():
+    start = {"type": "shell_start", "runId": "r", "startedAt": 5, "command": "ls", "entryId": "a"}
+    assert lane_after(start, ended("shell"))["lastResult"]["kind"] == "shell"
+
+
 def test_an_abort_marks_the_operation_and_sets_the_queue_in_one_step():
     abort = {"type": "operation_abort", "operationId": "r", "queues": [queued("b")]}
     lane = lane_after(RUN_START, queue_of("a", "b"), abort)
@@ -129,6 +143,13 @@ def test_deltas_grow_the_block_that_they_name():
     lane = lane_after(RUN_START, MESSAGE_START, thinking, text, delta(0, delta="m"), delta(1, delta="is"))
     content = lane["operation"]["streamingMessage"]["content"]
     assert content == [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "It is"}]
+
+
+def test_a_call_that_is_arriving_shows_how_much_has_come():
+    call = {"type": "toolCall", "id": "c", "name": "write", "arguments": {}}
+    progress = {"type": "call_progress", "index": 0, "received": 400}
+    lane = lane_after(RUN_START, MESSAGE_START, delta(0, block=call), progress)
+    assert lane["operation"]["streamingMessage"]["content"] == [call | {"received": 400}]
 
 
 def test_streaming_changes_none_of_its_events():

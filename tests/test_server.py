@@ -123,6 +123,7 @@ def test_a_worker_can_call_the_server(box):
 
 
 def test_the_worker_leaves_with_its_last_presentation_and_the_server_follows(box):
+    box.set_constants(IDLE_EXIT_S=1)
     first = box.attach()
     second = box.attach(first.session)
     (worker,) = box.workers()
