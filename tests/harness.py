@@ -84,6 +84,17 @@ def worker_after(code):
     return [sys.executable, "-I", "-c", start]
 
 
+SHORT_SLEEPS = (  # For `worker_after`: a retry's wait passes a thousand times faster.
+    "from mini_proto import Loop; sleep = Loop.sleep; Loop.sleep = lambda loop, seconds: sleep(loop, seconds / 1000)"
+)
+
+
+def python_after(code):
+    """For `inside`: runs `python FILE ARGUMENTS` as it would run anyway, but `code` first."""
+    place = "import os, runpy, sys; del sys.argv[:2]; sys.path[0] = os.path.dirname(sys.argv[0])"
+    return [sys.executable, "-c", f"{code}\n{place}; runpy.run_path(sys.argv[0], run_name='__main__')"]
+
+
 def said(message):
     return "".join(block.get("text", "") for block in message["content"])
 
@@ -329,10 +340,11 @@ class Box:
         eventually(lambda: len(self.model.requests) >= count)
         return self.model.requests
 
-    def start(self, *flags, cwd=None, stdin=subprocess.DEVNULL, **env):
+    def start(self, *flags, cwd=None, stdin=subprocess.DEVNULL, inside=(), **env):
+        """`inside` is a command that runs the rest of its words, as `nohup` does."""
         pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
         self.children.append(
-            subprocess.Popen([*self.command, *flags], env=self.env | env, cwd=cwd or self.cwd, **pipes)
+            subprocess.Popen([*inside, *self.command, *flags], env=self.env | env, cwd=cwd or self.cwd, **pipes)
         )
         return self.children[-1]
 
