@@ -8,7 +8,7 @@ import signal
 import subprocess
 
 import pytest
-from harness import KEY, PROJECT, eventually, output_of
+from harness import KEY, PROJECT, SHORT_SLEEPS, eventually, output_of, worker_after
 from scripted import Say, error, use
 
 
@@ -29,9 +29,57 @@ def test_continue_session_and_list(box):
     assert asked == ["first", "third", "fourth"]
 
 
-def test_json_is_the_lanes_events(box):
-    events = [json.loads(line) for line in box.mini("-p", "hi", "--json")[1].splitlines()]
+def test_json_is_the_sessions_id_and_then_the_lanes_events(box):
+    first, *events = map(json.loads, box.mini("-p", "hi", "--json")[1].splitlines())
+    assert first == {"type": "session", "sessionId": box.mini("--list")[1].split()[0]}
     assert (events[0]["type"], events[-1]["type"], events[-1]["status"]) == ("run_start", "run_end", "completed")
+
+
+def test_json_names_its_session_once_even_across_a_crash(box):
+    box.connect()
+    box.script(Say(ending="hang"))
+    process = box.start("-p", "hi", "--json")
+    box.requests(1)
+    box.crash("worker")
+    kinds = [json.loads(line)["type"] for line in output_of(process).splitlines()]
+    assert (kinds.count("session"), kinds.count("run_end")) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("words", "stdin", "prompt"),
+    [
+        (["ask", "-p"], "", "ask"),
+        (["-p", "--new", "ask"], "", "ask"),
+        (["-p", "--model", "scripted/actor", "ask"], "", "ask"),
+        (["--model=scripted/actor", "ask", "--json", "-p"], "", "ask"),
+        (["-p"], "piped", "piped"),
+        (["-p", "--json"], "piped", "piped"),
+        (["ask", "-p"], "piped", "ask\n\npiped"),
+        (["-p", "--", "--json"], "", "--json"),
+    ],
+    ids=str,
+)
+def test_the_prompt_is_the_other_argument_or_stdin_in_any_order(box, words, stdin, prompt):
+    assert box.mini(*words, stdin=stdin)[0] == 0
+    assert box.model.requests[0].body["messages"][-1]["content"] == prompt
+
+
+@pytest.mark.parametrize(
+    ("words", "prompt"),
+    [
+        *[(["-p", text], text) for text in ("- a list", "--json is broken", "--force", "-x", "-1", "-", "--js")],
+        (["-p", "--model=x is ignored"], "--model=x is ignored"),
+        (["-p", "!echo hi"], "!echo hi"),
+        (["-cp", "ask"], "ask"),
+        (["-cp", "-x"], "-x"),
+        (["-pask"], "ask"),
+        (["--cont", "-p", "ask"], "ask"),
+    ],
+    ids=str,
+)
+def test_text_after_p_is_the_prompt_unless_it_is_exactly_a_flag(box, words, prompt):
+    assert box.mini(*words)[0] == 0
+    assert box.model.requests[0].body["messages"][-1]["content"] == prompt
 
 
 def test_model_flag_leaves_the_default_alone(box):
@@ -55,6 +103,10 @@ def test_a_trace_has_the_frames_and_not_the_environment(box):
         (["--model", "bare", "-p", "x"], 2, "PROVIDER/ID"),
         ([], 1, "no terminal"),
         (["-p", " "], 1, "empty"),
+        (["-p"], 1, "empty"),
+        (["-p", "two", "words"], 2, "quotes"),
+        (["-p", "x", "--frobnicate"], 2, "frobnicate"),
+        (["-p", "x", "--tools"], 2, "--tools"),
         (["--session", "../../etc", "-p", "x"], 1, "not a session id"),
         (["--model", "nobody/x", "-p", "x"], 1, "Unknown provider"),
         (["--model", "groq/x", "-p", "x"], 1, "set GROQ_API_KEY"),
@@ -82,10 +134,12 @@ def test_a_broken_models_file_is_named_and_left_alone(box, content, complaint):
     assert (box.state / "models.json").read_text() == content and "precious words" in box.mini("--list")[1]
 
 
-def test_a_refused_connection_is_one_line(box):
+def test_a_refused_connection_is_named_at_each_retry_and_at_the_end(box):
     box.model.close()
-    code, _, err = box.mini("-p", "hi")
-    assert code == 1 and err.count("\n") == 1 and "connection refused" in err
+    wire = box.attach(command=worker_after(SHORT_SLEEPS))
+    code, _, err = box.mini("--session", wire.session, "-p", "hi")
+    assert code == 1
+    assert ["connection refused" in line for line in err.splitlines()] == [True] * 4
 
 
 def test_a_state_folder_that_cannot_be_made(box):

@@ -1,15 +1,18 @@
 """Crashes, cut and damaged journals, queues, abort, compaction and rewind."""
 
 import fcntl
+import itertools
 import json
+import random
 import re
 import resource
 import select
+import shutil
 import socket
 import sys
 
 import pytest
-from harness import PROJECT, check_history, eventually, output_of, running, said, worker_after
+from harness import PROJECT, SHORT_SLEEPS, check_history, eventually, output_of, running, said, worker_after
 from scripted import Say, error, serial, use
 
 OVERFLOW = error(400, "prompt is too long")
@@ -69,6 +72,85 @@ def test_a_run_resumes_from_every_cut_of_its_journal(box):
             for request in box.model.requests:
                 check_history(request)
             resumed.leave()
+
+
+def noting_synced_sizes(notes):
+    """A worker that, whenever it syncs a journal, writes down how much of it is durable from then on."""
+    spy = f"""if True:
+        import os
+        real_fsync = os.fsync
+        def fsync(fd):
+            real_fsync(fd)
+            if os.readlink(f"/proc/self/fd/{{fd}}").endswith(".jsonl"):
+                with open({str(notes)!r}, "a") as notes:
+                    print(os.fstat(fd).st_size, file=notes)
+        os.fsync = fsync
+    """
+    return worker_after(f"exec({spy!r})")
+
+
+@pytest.fixture
+def recorded(box):
+    """A finished session's presentation, and its journal as pairs: what one sync had saved, and what the next added.
+
+    Input arrives while a reply streams, just after other input was delivered, and while a command runs.
+    """
+    wire = box.attach(command=noting_synced_sizes(box.root / "notes"))
+    numbers = itertools.count(1)
+
+    def interrupted_by(*methods):
+        return lambda request: all(wire.call(m, f"input{next(numbers)}") for m in methods) and diligent(request)
+
+    box.model.policy = diligent
+    box.script(interrupted_by("lane.steer"), interrupted_by("lane.steer"), diligent, interrupted_by("lane.followUp"))
+    box.script(interrupted_by("lane.followUp", "lane.followUp"))
+    wire.call("lane.prompt", "input0")
+    journal = wire.journal.read_bytes()
+    sizes = [int(size) for size in (box.root / "notes").read_text().split()]
+    assert sizes[-1] == len(journal)
+    return wire, [(journal[:before], journal[before:after]) for before, after in itertools.pairwise(sizes)]
+
+
+def check_recovery(box, wire, synced, unsynced):
+    """Whatever became of the unsynced bytes, the synced ones are promises: input was acknowledged, commands began."""
+    log = box.cwd / "log"
+    log.write_text("")
+    box.model.requests.clear()
+    resumed = reopen(box, wire, synced + unsynced)
+    assert resumed.idle() in ("completed", None)
+    inputs = resumed.texts("user")
+    assert len(inputs) == len(set(inputs)), "input was doubled"
+    assert set(inputs) >= set(re.findall(r"input\d", synced.decode())), "input was lost"
+    records = [json.loads(line) for line in synced.splitlines()]
+    begun = {record["toolCallId"] for record in records if record["type"] == "tool_intent"}
+    blocks = [block for record in records if "entry" in record for block in record["entry"]["message"]["content"]]
+    marks = {block["arguments"]["command"].split()[1] for block in blocks if block.get("id") in begun}
+    assert not marks & set(log.read_text().split()), "a command ran twice"
+    assert resumed.messages("assistant")[-1]["stopReason"] == "stop"
+    for request in box.model.requests:
+        check_history(request)
+    resumed.leave()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_power_cut_may_take_any_unsynced_record(box, recorded):
+    wire, syncs = recorded
+    for synced, unsynced in syncs:
+        lines = unsynced.splitlines(keepends=True)
+        for lost in range(len(lines) - 1):  # Losing the last is a cut, which has its own test.
+            hole = bytes(len(lines[lost]) - 1) + b"\n"
+            check_recovery(box, wire, synced, b"".join([*lines[:lost], hole, *lines[lost + 1 :]]))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("seed", range(2))
+def test_a_power_cut_may_take_any_unsynced_blocks(box, recorded, seed):
+    rng = random.Random(seed)
+    wire, syncs = recorded
+    for synced, unsynced in syncs:
+        size = rng.choice([64, 512])
+        blocks = [unsynced[at : at + size] for at in range(0, len(unsynced), size)]
+        check_recovery(box, wire, synced, b"".join(rng.choice([block, block, bytes(len(block))]) for block in blocks))
 
 
 @pytest.mark.parametrize("damage", [b"\0\0\0", b"[1]", b'{"type":"entry_added","entry":{"type":"message"}}'])
@@ -144,6 +226,82 @@ def test_an_abort_on_a_full_disk_is_recorded_once_there_is_room(box):
     wire.leave()
     eventually(lambda: not running(worker))
     assert box.attach(wire.session).idle() == "aborted" and len(box.model.requests) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+@pytest.mark.parametrize("end", ["crash", "quit"])
+def test_an_abort_on_a_full_disk_holds_though_its_worker_never_finds_room(box, end):
+    wire = box.attach()
+    box.script(Say(calls=[("bash", {"command": "echo up; sleep 99"}), ("bash", {"command": "touch deployed"})]))
+    wire.call("lane.steer", "go")
+    eventually(lambda: wire.events("tool_update"))
+    wire.call("lane.followUp", "taken back")
+    (worker,) = box.workers()
+    resource.prlimit(worker, resource.RLIMIT_FSIZE, (0, -1))
+    assert wire.call("lane.abort") == {"ok": True, "queued": ["taken back"]}
+    if end == "crash":
+        box.crash("worker")
+    wire.leave()
+    eventually(lambda: not running(worker))
+    wire = box.attach(wire.session)
+    assert wire.idle() == "aborted"
+    assert not (box.cwd / "deployed").exists()
+    assert len(box.model.requests) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_an_abort_on_a_full_disk_does_not_stop_a_later_run(box):
+    wire = box.attach()
+    box.script(Say(ending="hang"), Say(ending="hang"))
+    wire.call("lane.steer", "aborted")
+    box.requests(1)
+    (worker,) = box.workers()
+    resource.prlimit(worker, resource.RLIMIT_FSIZE, (0, -1))
+    wire.call("lane.abort")
+    resource.prlimit(worker, resource.RLIMIT_FSIZE, (-1, -1))
+    wire.call("lane.steer", "wanted")
+    box.requests(2)
+    box.crash("worker")
+    assert box.attach(wire.session).idle() == "completed"
+
+
+def delete(journal):
+    journal.unlink()
+
+
+def delete_its_folder(journal):
+    shutil.rmtree(journal.parent)
+
+
+def replace_by_a_copy(journal):
+    shutil.copy(journal, journal.with_name("copy"))
+    journal.with_name("copy").replace(journal)
+
+
+@pytest.mark.parametrize("meddle", [delete, delete_its_folder, replace_by_a_copy])
+def test_input_is_acknowledged_only_into_the_file_at_the_journals_path(box, meddle):
+    wire = box.attach()
+    wire.call("lane.prompt", "before")
+    meddle(wire.journal)
+    acknowledged = wire.call("lane.steer", "precious")["ok"]
+    stored = wire.journal.exists() and "precious" in wire.journal.read_text()
+    assert acknowledged == stored
+
+
+def test_a_session_larger_than_a_frame_opens(box):
+    wire = box.attach()
+    wire.call("lane.prompt", "first")
+    lines = wire.journal.read_bytes().splitlines(keepends=True)
+    template = wire.lane()["transcript"][0]
+    parent = wire.lane()["tipId"]
+    for number in range(70):
+        message = {"role": "user", "content": [{"type": "text", "text": "x" * (1 << 20)}]}
+        entry = template | {"id": f"big{number}", "parentId": parent, "message": message}
+        lines.append(json.dumps({"type": "entry_added", "entry": entry}).encode() + b"\n")
+        parent = entry["id"]
+    large = reopen(box, wire, b"".join(lines))
+    assert large.first_snapshot["lane"]["transcript"][-1]["id"] == "big69"
+    assert large.call("lane.navigate", template["id"])["ok"]
 
 
 def test_a_queue_record_with_a_damaged_kind_is_skipped(box):
@@ -264,6 +422,33 @@ def test_an_entry_id_is_taken_once_even_across_a_crash(box):
     assert wire.texts("user") == ["a", "b"]
 
 
+@pytest.mark.parametrize("restart", [False, True], ids=["same worker", "next worker"])
+def test_a_prompt_sent_again_gets_its_own_runs_result(box, restart):
+    wire = box.attach()
+    box.script(Say("fine"), error(400, "not this one"), Say("fine"), Say(ending="hang"), Say(ending="hang"))
+    first_time = [wire.call("lane.prompt", "go", entry_id) for entry_id in "abc"]
+    wire.call("lane.steer", "a run that never ends")
+    box.requests(4)
+    if restart:
+        box.crash("worker")
+        wire = box.attach(wire.session)
+    assert [outcome["ok"] for outcome in first_time] == [True, False, True]
+    assert [wire.call("lane.prompt", "go", entry_id) for entry_id in "abc"] == first_time
+
+
+def test_a_prompt_sent_again_waits_for_its_run_if_that_is_still_open(box):
+    wire = box.attach()
+    box.script(Say(ending="hang"), lambda request: box.model.released.wait(30) and error(400, "in the end, no"))
+    wire.start("lane.prompt", "go", "a")
+    box.requests(1)
+    box.crash("worker")
+    wire = box.attach(wire.session)
+    again = wire.start("lane.prompt", "go", "a")
+    wire.snapshot()
+    box.model.released.set()
+    assert "in the end, no" in wire.finish(again)["result"]["error"]
+
+
 @pytest.mark.parametrize(
     ("reply", "sign"),
     [
@@ -314,8 +499,7 @@ def test_an_abort_hangs_up_on_the_model(box, text):
 
 def test_each_retry_waits_twice_as_long_as_the_last(box):
     stopped_clock = "import mini_proto as p; p.now_ms = lambda: 0"  # So a retry's `notBefore` is its delay.
-    short_sleeps = "sleep = p.Loop.sleep; p.Loop.sleep = lambda loop, seconds: sleep(loop, seconds / 1000)"
-    wire = box.attach(command=worker_after(f"{stopped_clock}; {short_sleeps}"))
+    wire = box.attach(command=worker_after(f"{stopped_clock}; {SHORT_SLEEPS}"))
     box.model.policy = lambda request: error(503, "busy")
     assert not wire.call("lane.prompt", "go")["ok"]
     assert [event["notBefore"] for event in wire.events("retry_scheduled")] == [1000, 2000, 4000, 8000, 16000]
