@@ -1,10 +1,16 @@
-"""The view: a curses presentation. The screen is a function of the replica and of local state (draft, scroll, dialog).
+"""The terminal: a presentation that a person looks at.
 
-Nothing down to `Screen` touches the terminal: text goes in, and rows come out.
-To follow a prompt, start at `App._read_keys`.
+It owns nothing of the session. It holds a replica of the lane, which `Client` keeps true, and two things happen to it:
 
-Sections, each using only those above it:
-    Cells, Pieces, Markdown, Transcript, Keys, Editor, Dialogs, Screen, Terminal, App, main
+    a key     ->  App      ->  a call to the worker
+    an event  ->  Painter  ->  Screen.compose(replica, local state)  ->  rows  ->  Terminal.draw
+
+The two meet only in the worker. Enter does not put a prompt on the screen; the `entry_added` that comes back does. So
+a second terminal needs no code of its own, and neither does a crash: whatever the replica holds is what is drawn. The
+local state is only what no one else should see: the draft, the scroll position, a dialog and some notices.
+
+The lesson is The app, Commands, The screen and The transcript.
+The appendices are Markdown, The editor, Keys, Dialogs, Cells and The terminal.
 """
 
 from __future__ import annotations
@@ -19,20 +25,46 @@ import re
 import signal
 import sys
 import unicodedata
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from mini_proto import (
     THINKING_LEVELS,
+    Account,
+    AssistantMessage,
+    Client,
+    CompactionEntry,
     Disconnected,
+    Entry,
+    Event,
     Failure,
     Future,
+    InputKind,
+    Json,
+    LaneState,
+    LoginPrompt,
+    Loop,
+    Message,
+    ModelRef,
+    ModelsEvent,
     Observer,
+    Operation,
+    Outcome,
+    RunningTool,
+    Signal,
+    Snapshot,
+    Task,
     Throttle,
+    Timer,
+    ToolCall,
+    ToolResultMessage,
     calls_of,
     checked,
     context_tokens,
     decode_text,
+    explain,
+    is_prompt,
     is_stalled,
     messages_of,
     new_id,
@@ -43,182 +75,1150 @@ from mini_proto import (
     text_of,
 )
 
-if TYPE_CHECKING:
-    from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+T = TypeVar("T")
 
-    from mini_proto import (
-        Client,
-        Entry,
-        Event,
-        InputKind,
-        Json,
-        LaneState,
-        Loop,
-        Message,
-        ModelRef,
-        ModelsEvent,
-        Operation,
-        Outcome,
-        Snapshot,
-        Task,
-        Timer,
-    )
+# --- The app ---
+# `App` turns keys into calls, and `Painter` turns events into frames. A call is never waited for where the key is read:
+# it runs as a task in the `Background`, so that typing goes on while the worker is slow, or dead. Until the worker has
+# made an input durable, the `Outbox` answers for it.
 
-    Span = tuple[str, int]  # Text and its style.
-    Row = list[Span]
-    Position = tuple[int, int, int]  # In the transcript: an item, one of its pieces, one of that piece's rows.
-    Choice = tuple[str, str, Any]  # In a dialog: a label, a note, and the value that is chosen.
+FRAME_S = 0.04  # While a run streams. A key, or the run's end, is painted at once.
+LONG_RUN_MS = 10_000  # The bell rings after one.
+LAST_MOMENT_S = 1  # On the way out, for what was just sent to become durable.
+WHEEL_ROWS = 3
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
 
-# --- Cells ---
 
-# A style is at most one colour, and any attributes.
+def main(loop: Loop, client: Client, prompt: str = "") -> int:
+    for number in (*ENDING_SIGNALS, signal.SIGHUP, signal.SIGWINCH, signal.SIGTSTP):
+        signal.signal(number, signal.SIG_IGN)  # Until the app takes them. This also keeps curses from doing so.
+    terminal = Terminal(loop)
+    app = App(loop, client, terminal)
+    try:
+        return loop.run(app.run())
+    finally:
+        app.dialogs.cancel()
+        terminal.close()
+        terminal.write(parting_words(client, app.outbox.undelivered()))
+
+
+class App(Observer):
+    """Puts the parts together, and gives each key to the one that it is meant for."""
+
+    def __init__(self, loop: Loop, client: Client, terminal: Terminal) -> None:
+        self.ending: Future[int] = Future()  # With the exit status.
+        self.screen = Screen()
+        self.outbox = Outbox(client, self.screen.editor)
+        self.painter = Painter(loop, client, terminal, self.screen, self.outbox)
+        self.background: Background = Background(loop, self.screen.notices, self.painter)
+        self.dialogs: Dialogs = Dialogs(self.screen, self.background, self.painter)
+        self.commands: Commands = Commands(client, terminal, self.screen, self.dialogs, self.background, self.ending)
+        self._loop = loop
+        self._client = client
+        self._terminal = terminal
+
+    async def run(self) -> int:
+        self._client.observers += [self, self.painter, self.commands]
+        for number in (*ENDING_SIGNALS, signal.SIGHUP):
+            self._loop.on_signal(number, functools.partial(self.ending.resolve, 128 + number))
+        self._loop.on_signal(signal.SIGWINCH, self.painter.resize)
+        self._loop.on_signal(signal.SIGTSTP, self.suspend)
+        self._terminal.listen(self.press, on_hangup=self.quit)
+        self.background.start(self._greet())
+        status = await self.ending
+        if self._client.connected:
+            await self._loop.settles(self._loop.spawn(self.outbox.settle()).finished, within=LAST_MOMENT_S)
+        return status
+
+    async def _greet(self) -> None:
+        await self._client.until_connected()
+        snapshot = self._client.snapshot
+        self.screen.editor.history[:0] = earlier_input(snapshot["lane"]["transcript"])
+        if not has_model(snapshot) and "error" not in snapshot["models"]:
+            advice = "mini needs a model. Choose a hosted provider, or a server on this machine."
+            self.screen.notices.add(remark(advice, PLAIN))
+            self.commands.start("/login")
+
+    def press(self, key: Key) -> None:
+        screen = self.screen
+        screen.hint = ""
+        if key.name in ANYWHERE_KEYS:
+            ANYWHERE_KEYS[key.name](self)
+        elif key.name == "ctrl+d" and not screen.editor.text and not screen.focus.text:
+            self.quit()
+        elif screen.dialog:
+            self.dialogs.press(key)
+        elif key.name in APP_KEYS:
+            APP_KEYS[key.name](self)
+        else:
+            screen.editor.press(key)
+            screen.hint = command_hint(screen.editor.text)
+        self.painter.request(urgent=True)
+
+    def submit(self, kind: InputKind) -> None:
+        editor = self.screen.editor
+        if not editor.text.strip():
+            return
+        self.screen.notices.clear()
+        self.screen.transcript.follow()
+        if editor.text.strip() in COMMANDS:
+            self.commands.start(editor.take().strip())
+        else:
+            self.background.start(self.outbox.send(kind, editor.take()))
+
+    def escape(self) -> None:
+        self.screen.notices.clear()
+        lane = self._client.replica
+        if lane and (lane["operation"] or self.outbox.unsent):
+            self.background.start(self.outbox.take_back(self._client.lane.abort))
+
+    def unqueue(self) -> None:
+        self.background.start(self.outbox.take_back(self._client.lane.dequeue))
+
+    def interrupt(self) -> None:
+        """Ctrl+C stops the nearest thing: the draft, or else the run, or else mini."""
+        if self.screen.editor.text:
+            self.screen.editor.cut_all()
+        elif self._client.connected and self._client.snapshot["lane"]["operation"]:
+            self.escape()
+        else:
+            self.quit()
+
+    def quit(self) -> None:
+        self.ending.resolve(0)
+
+    def suspend(self) -> None:
+        with self._terminal.lent():
+            os.kill(0, signal.SIGTSTP)
+        self.painter.request(urgent=True)
+
+    async def edit_outside(self) -> None:
+        program = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
+        path = state_path(f"draft-{new_id()}.md")
+        try:
+            with open(path, "w", encoding="utf-8", errors="replace", opener=open_private) as file:
+                file.write(self.screen.editor.text)
+            await self._terminal.run(program, path)
+            with open(path, "rb") as saved:
+                self.screen.editor.set(decode_text(saved.read(), path).replace("\r\n", "\n").removesuffix("\n"))
+        finally:
+            with suppress(OSError):
+                os.unlink(path)
+
+    def on_snapshot(self) -> None:
+        models = self._client.snapshot["models"]
+        if "error" in models:
+            self.screen.notices.add(problem(models["error"]))
+        self._rescue_queue()
+
+    def on_event(self, event: Event) -> None:
+        within_run = self._client.snapshot["lane"]["operation"] is not None
+        if event["type"] == "compaction_end" and within_run and "error" in event:
+            self.screen.notices.add(problem(f"Compaction failed. {event['error']['message']}"))
+        self._rescue_queue()
+
+    def on_notice(self, message: str) -> None:
+        self.screen.notices.add(warning(message))
+        self.painter.request()
+
+    def _rescue_queue(self) -> None:
+        """Input that was queued behind a failed run would otherwise fire with the next prompt, however much later."""
+        lane = self._client.snapshot["lane"]
+        if lane["queues"] and is_stalled(lane):
+            self.unqueue()
+
+
+ANYWHERE_KEYS: dict[str, Callable[[App], object]] = {
+    "pageup": lambda app: app.screen.transcript.scroll(pages=-1),
+    "pagedown": lambda app: app.screen.transcript.scroll(pages=1),
+    "wheelup": lambda app: app.screen.transcript.scroll(rows=-WHEEL_ROWS),
+    "wheeldown": lambda app: app.screen.transcript.scroll(rows=WHEEL_ROWS),
+    "ctrl+o": lambda app: app.screen.transcript.toggle_folding(),
+    "ctrl+z": App.suspend,
+}
+APP_KEYS: dict[str, Callable[[App], object]] = {  # When no dialog is open. Any other key is the editor's.
+    "enter": lambda app: app.submit("steer"),  # On an idle lane, either kind starts a run.
+    "alt+enter": lambda app: app.submit("followUp"),
+    "alt+up": App.unqueue,
+    "escape": App.escape,
+    "ctrl+c": App.interrupt,
+    "tab": lambda app: app.commands.complete(),
+    "ctrl+l": lambda app: app.commands.start("/model"),
+    "shift+tab": lambda app: app.background.start(app.commands.next_thinking_level()),
+    "ctrl+g": lambda app: app.dialogs.start(app.edit_outside()),
+}
+
+
+class Outbox:
+    """Owns input from Enter until the worker has it. What the worker refuses, or hands back, returns to the editor."""
+
+    def __init__(self, client: Client, editor: Editor) -> None:
+        self.unsent: dict[str, str] = {}  # By entry id.
+        self._client = client
+        self._editor = editor
+        self._calls = 0  # In flight, in either direction.
+        self._call_ended = Signal()
+
+    async def send(self, kind: InputKind, text: str) -> None:
+        """The id is chosen here, so the input can be sent again after a crash and still enter only once."""
+        entry_id = new_id()
+        self.unsent[entry_id] = text
+        with self._in_flight():
+            try:
+                await self._client.send(kind, text, entry_id)
+            except Failure:
+                self._editor.give_back(text)
+                raise
+            finally:
+                del self.unsent[entry_id]
+
+    async def take_back(self, call: Callable[[], Awaitable[Outcome]]) -> None:
+        """Make a call that empties the queue, and return its texts to the editor."""
+        with self._in_flight():
+            await self._client.until_connected()
+            connections_before = self._client.connections
+            queue_before = self._client.snapshot["lane"]["queues"]
+            texts = (await self._client.command(call))["queued"]
+            if not texts and self._client.connections > connections_before:
+                # The first answer was lost with its connection, and the repeated call found the queue empty.
+                delivered = {entry["id"] for entry in self._client.snapshot["lane"]["transcript"]}
+                texts = [text_of(queued["message"]) for queued in queue_before if queued["entryId"] not in delivered]
+            self._editor.give_back(paragraphs(texts))
+
+    async def settle(self) -> None:
+        while self._calls:
+            await self._call_ended.wait()
+
+    def undelivered(self) -> str:
+        """All that the user has written and the worker does not have."""
+        return paragraphs([*self.unsent.values(), self._editor.text])
+
+    @contextmanager
+    def _in_flight(self) -> Iterator[None]:
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            self._call_ended.fire()
+
+
+class Painter(Observer):
+    """Owns the timing of frames. It does not ask what an event changed: any change is a reason to compose again."""
+
+    def __init__(self, loop: Loop, client: Client, terminal: Terminal, screen: Screen, outbox: Outbox) -> None:
+        self._loop = loop
+        self._client = client
+        self._terminal = terminal
+        self._screen = screen
+        self._outbox = outbox
+        self._frames = Throttle(loop, FRAME_S, self._paint)
+        self._tick: Timer | None = None
+        self._lost = False
+        self._watched: Operation | None = None  # The operation as of the last change, to time it at its end.
+
+    def request(self, urgent: bool = False) -> None:
+        self._frames.request(urgent)
+
+    def resize(self) -> None:
+        self._terminal.resize()
+        self.request(urgent=True)
+
+    def on_snapshot(self) -> None:
+        self._lost = False
+        self._screen.forget_layout()
+        self._on_change()
+
+    def on_event(self, event: Event) -> None:
+        match event["type"]:
+            case "run_end" if self._watched and event["endedAt"] - self._watched["startedAt"] > LONG_RUN_MS:
+                self._terminal.write("\a")
+            case "entry_added" if event["entry"]["type"] == "compaction":
+                self._screen.transcript.follow()  # The place that a reader held is gone.
+            case "navigation_end":
+                self._screen.transcript.follow()
+        self._on_change()
+
+    def on_models(self, event: ModelsEvent) -> None:
+        self.request()
+
+    def on_lost(self) -> None:
+        self._lost = True
+        self.request()
+
+    def _on_change(self) -> None:
+        self._watched = self._client.snapshot["lane"]["operation"]
+        self.request(urgent=not self._watched)
+
+    def _paint(self) -> None:
+        if not self._client.replica or not self._terminal.is_ours:
+            return
+        now = now_ms()
+        stranded = list(self._outbox.unsent.values()) if self._lost else None
+        width, height = self._terminal.size()
+        self._terminal.draw(self._screen.compose(self._client.snapshot, width, height, now, stranded))
+        if self._tick:
+            self._tick.cancel()
+        if self._watched:  # The clock ticks only during an operation, so an idle terminal costs nothing.
+            into_second_ms = (now - self._watched["startedAt"]) % 1000
+            self._tick = self._loop.later(1 - into_second_ms / 1000, self.request)
+
+
+class Background:
+    """Runs whatever has to wait. If that fails, the user is told why, and mini carries on."""
+
+    def __init__(self, loop: Loop, notices: Notices, painter: Painter) -> None:
+        self._loop = loop
+        self._notices = notices
+        self._painter = painter
+
+    def start(self, work: Coroutine[Any, Any, None]) -> Task:
+        return self._loop.spawn(self._report_on(work))
+
+    async def _report_on(self, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except OSError as error:
+            self._notices.add(problem(str(error)))
+        except Exception as error:
+            self._notices.add(problem(explain(error)))
+        finally:
+            self._painter.request(urgent=True)
+
+
+def has_model(snapshot: Snapshot) -> bool:
+    return bool(snapshot["lane"]["configuration"]["model"]["modelId"])
+
+
+def earlier_input(transcript: list[Entry]) -> list[str]:
+    return [text_of(message) for message in messages_of(transcript) if is_prompt(message)]
+
+
+def parting_words(client: Client, undelivered: str) -> str:
+    """What is left in the shell's scrollback."""
+    parts = []
+    if undelivered.strip():
+        parts.append(f"Not sent: {undelivered}")
+    lane = client.replica
+    if lane and (lane["transcript"] or "lastResult" in lane):
+        parts.append(f"To continue: {own_command()} --continue   (or --session {client.snapshot['sessionId']})")
+    return "".join(f"{printable(part)}\n" for part in parts)
+
+
+def own_command() -> str:
+    if os.path.basename(sys.argv[0]) == "mini":
+        return "mini"
+    return f"python3 {sys.argv[0]}"
+
+
+# --- Commands ---
+# A command is a coroutine, so one that asks three questions reads from top to bottom: each `await` of a dialog pauses
+# it until Enter. Esc cancels the coroutine, and with it any call that it was waiting on. That is all that stops a
+# login. None of them changes the screen's copy of the session; each makes a call, and the change comes back as events.
+
+
+class Dialogs:
+    """Owns the command that is running, of which there is one at a time, and the dialog that it has open."""
+
+    def __init__(self, screen: Screen, background: Background, painter: Painter) -> None:
+        self._screen = screen
+        self._background = background
+        self._painter = painter
+        self._running: Task | None = None
+
+    def start(self, command: Coroutine[Any, Any, None]) -> None:
+        self.cancel()
+        self._running = self._background.start(self._close_after(command))
+
+    def cancel(self) -> None:
+        if self._running:
+            self._running.cancel()
+
+    def show(self, dialog: Dialog[Any] | None) -> None:
+        self._screen.dialog = dialog
+        self._painter.request(urgent=True)
+
+    async def ask(self, dialog: Dialog[T]) -> T:
+        self.show(dialog)
+        answer = await dialog.answer
+        self.show(None)
+        return answer
+
+    def press(self, key: Key) -> None:
+        if key.name in ("escape", "ctrl+c"):
+            self._screen.notices.clear()
+            self.cancel()
+        elif self._screen.dialog:
+            self._screen.dialog.press(key)
+
+    async def _close_after(self, command: Awaitable[None]) -> None:
+        try:
+            await command
+        finally:
+            self.show(None)
+
+
+class Commands(Observer):
+    """What the words in `COMMANDS` do. It keeps no state."""
+
+    def __init__(
+        self,
+        client: Client,
+        terminal: Terminal,
+        screen: Screen,
+        dialogs: Dialogs,
+        background: Background,
+        ending: Future[int],
+    ) -> None:
+        self._client = client
+        self._terminal = terminal
+        self._screen = screen
+        self._notices = screen.notices
+        self._dialogs = dialogs
+        self._background = background
+        self._ending = ending
+
+    @property
+    def _lane(self) -> LaneState:
+        return self._client.snapshot["lane"]
+
+    def start(self, name: str) -> None:
+        self._dialogs.start(self._run(COMMANDS[name]))
+
+    async def _run(self, command: Command) -> None:
+        if command.needs_session:
+            await self._client.until_connected()
+        await command.run(self)
+
+    def complete(self) -> None:
+        """Tab: finish a command's name, or a path."""
+        editor = self._screen.editor
+        word = editor.text
+        options = commands_like(word)
+        if not options and self._client.replica:
+            word, options = completions(editor.before_cursor(), self._client.snapshot["cwd"])
+        shared = os.path.commonprefix(options)  # noqa: RUF071 (by character is what is wanted)
+        editor.insert(shared[len(word) :])
+        if len(options) > 1:
+            name_start = word.rfind("/", 1) + 1
+            self._screen.hint = "  ".join(option[name_start:] for option in options[:50])
+
+    async def model(self) -> None:
+        await self._choose_model("")
+
+    async def _choose_model(self, typed: str) -> None:
+        title = "model: type to filter, or PROVIDER/ID"
+        menu = Menu(title, lambda typed: model_choices(self._client.snapshot, typed))
+        menu.editor.set(typed)
+        self._background.start(self._refresh_models())
+        model = await self._dialogs.ask(menu)
+        await self._client.command(lambda: self._client.lane.setModel(model))
+
+    async def _refresh_models(self) -> None:
+        await self._client.command(self._client.models.refresh)
+
+    async def next_thinking_level(self) -> None:
+        await self._client.until_connected()
+        position = THINKING_LEVELS.index(self._lane["configuration"]["thinkingLevel"])
+        level = THINKING_LEVELS[(position + 1) % len(THINKING_LEVELS)]
+        await self._client.command(lambda: self._client.lane.setThinkingLevel(level))
+
+    async def login(self) -> None:
+        choices = [login_choice(account) for account in self._client.snapshot["models"]["accounts"]]
+        account = await self._dialogs.ask(menu_of("choose a provider", choices))
+        self._dialogs.show(Dialog(f"logging in to {account['name']}"))
+        checked(await self._client.models.login(account["id"], account["authType"]))  # Its questions: see `on_models`.
+        self._notices.clear()
+        self._notices.add(success(f"{account['name']} is ready."))
+        models = [model for model in self._client.snapshot["models"]["models"] if model["provider"] == account["id"]]
+        if len(models) > 1 or self._lane["configuration"]["model"]["provider"] != account["id"]:
+            await self._choose_model(f"{account['id']}/")
+
+    def on_models(self, event: ModelsEvent) -> None:
+        if event["type"] == "prompt" and self._screen.dialog:
+            self._background.start(self._answer_login(event))
+        elif event["type"] == "notice":
+            notice = event["notice"]
+            if notice["type"] == "auth_url":
+                self._open_login_page(notice["url"])
+            else:
+                self._notices.add(remark(notice["message"]))
+
+    async def _answer_login(self, prompt: LoginPrompt) -> None:
+        question = prompt["request"]
+        answer = await self._dialogs.ask(TextDialog(question["message"], secret=question["type"] != "text"))
+        self._dialogs.show(Dialog("checking"))
+        await self._client.models.authReply(prompt["requestId"], answer)
+
+    def _open_login_page(self, url: str) -> None:
+        self._notices.add(remark("Open this address, which is also on the clipboard:", PLAIN) + remark(url, BLUE))
+        self._terminal.copy(url)
+        open_browser(url)
+
+    async def logout(self) -> None:
+        by_provider = {account["id"]: account for account in self._client.snapshot["models"]["accounts"]}
+        choices = [Choice(account["name"], "", account) for account in by_provider.values() if account["stored"]]
+        if not choices:
+            raise Failure("No login is stored. Keys from the environment or models.json are removed there.")
+        account = await self._dialogs.ask(menu_of("log out of", choices))
+        await self._client.command(lambda: self._client.models.logout(account["id"]))
+        self._notices.add(remark(f"Logged out of {account['name']}."))
+
+    async def compact(self) -> None:
+        result_before = self._lane.get("lastResult")
+        with suppress(Disconnected):  # The next worker carries on with it.
+            outcome = await self._client.lane.compact()
+            if self._lane.get("lastResult") == result_before:  # Had it begun, the transcript would say how it ended.
+                checked(outcome)
+
+    async def rewind(self) -> None:
+        if self._lane["operation"]:
+            raise Failure("The session is busy. Wait for it, or abort it with Esc.")
+        branch = self._lane["transcript"]
+        choices = rewind_choices(branch)
+        if not choices:
+            raise Failure("There is no prompt to go back to.")
+        index, prompt = await self._dialogs.ask(menu_of("go back to before (files stay as they are)", choices))
+        await self._client.command(lambda: self._client.lane.navigate(branch[index]["parentId"]))
+        self._screen.editor.give_back(prompt)
+
+    async def new(self) -> None:
+        self._client.switch_to_new_session()
+
+    async def copy(self) -> None:
+        answer = last_answer(self._lane)
+        if not answer:
+            raise Failure("There is no answer to copy yet.")
+        self._terminal.copy(answer)
+        self._notices.add(remark("The last answer was sent to the clipboard."))
+
+    async def help(self) -> None:
+        purposes = {name: command.purpose for name, command in COMMANDS.items()}
+        self._notices.add(help_pieces(purposes) + help_pieces(KEYS_HELP))
+
+    async def quit(self) -> None:
+        self._ending.resolve(0)
+
+
+class Command(NamedTuple):
+    run: Callable[..., Awaitable[None]]
+    purpose: str
+    needs_session: bool = True
+
+
+COMMANDS = {
+    "/model": Command(Commands.model, "choose a model"),
+    "/login": Command(Commands.login, "add a provider's key, or a local server"),
+    "/logout": Command(Commands.logout, "forget a stored login"),
+    "/compact": Command(Commands.compact, "summarise the older part of the conversation"),
+    "/rewind": Command(Commands.rewind, "go back to before an earlier prompt"),
+    "/new": Command(Commands.new, "start a new session"),
+    "/copy": Command(Commands.copy, "copy the last answer"),
+    "/help": Command(Commands.help, "show commands and keys"),
+    "/quit": Command(Commands.quit, "exit; a run pauses, and a running command is stopped", needs_session=False),
+}
+KEYS_HELP = {
+    "Enter": "send; while busy, steer. Alt+Enter: follow up afterwards",
+    "Ctrl+J": "new line (or Shift+Enter). Ctrl+G: edit in $EDITOR",
+    "Esc": "abort. Alt+Up: only take queued text back",
+    "Ctrl+C": "clear the draft, abort, or exit. Ctrl+D: exit. Ctrl+Z: suspend",
+    "Up Down": "lines, then history. Tab: complete a path. Readline keys work",
+    "PgUp PgDn": "scroll, as does the wheel. Hold Shift to select text",
+    "Ctrl+O": "unfold tool output",
+    "Ctrl+L": "choose a model. Shift+Tab: thinking level",
+}
+
+
+def commands_like(text: str) -> list[str]:
+    return [name for name in COMMANDS if text and name.startswith(text)]
+
+
+def command_hint(text: str) -> str:
+    names = "  ".join(commands_like(text))
+    if names and text not in COMMANDS:
+        return f"{names}   (tab completes)"
+    return names
+
+
+def help_pieces(purposes: dict[str, str]) -> list[Piece]:
+    return [BLANK, *(Piece(wrapped, purpose, PLAIN, f"{name:<11}", CYAN) for name, purpose in purposes.items())]
+
+
+def last_answer(lane: LaneState) -> str:
+    for message in reversed(list(messages_of(lane["transcript"]))):
+        if message["role"] == "assistant" and text_of(message).strip():
+            return text_of(message)
+    return ""
+
+
+# --- The screen ---
+# A frame is a value: a list of rows, each a list of texts with their styles. `Screen.compose` makes one from a snapshot
+# and the local state, with no terminal and no clock, so a test can read the screen as plain data. From the top, it has
+# the transcript, what is waiting to be sent, a rule with the status, the editor, a dialog's choices, and the footer.
+
+# A style is at most one colour, and any of the attributes.
 PLAIN, RED, GREEN, YELLOW, BLUE, MAGENTA, CYAN = range(7)
-COLOUR, BOLD, DIM, ITALIC, UNDERLINE = 7, 8, 16, 32, 64
-TAB = "    "
+COLOUR_BITS = 7
+BOLD = 8
+DIM = 16
+ITALIC = 32
+UNDERLINE = 64
+
+Span = tuple[str, int]  # Text and its style.
+Row = list[Span]
+
+FOOTER_MIN_HEIGHT = 6
+QUEUE_ROWS = 5
+QUEUE_LABELS = {"steer": "[steer] ", "followUp": "[follow-up] "}
+MAX_NOTICES = 8
+CROWDED_CONTEXT = 0.7
 
 
-def visible(text: str) -> str:
-    """One line that is safe to draw. All text from outside passes through here."""
-    if text.isprintable():
-        return text
-    text = printable(text).expandtabs(len(TAB)).encode(errors="replace").decode()
-    return text.replace("\n", " ").replace("\u2028", " ").replace("\u2029", " ")
+class View(NamedTuple):
+    """Rows, and the place of the cursor among them."""
+
+    rows: list[Row]
+    y: int
+    x: int
 
 
-@functools.lru_cache(4096)
-def cells(character: str) -> int:
-    if character == "\t":
-        return len(TAB)
-    if (
-        unicodedata.category(character) in ("Mn", "Me", "Cf") and character != "\xad"
-    ) or "\u1160" <= character <= "\u11ff":
-        return 0
-    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+class Screen:
+    """Holds all the local state, and the function from it and a snapshot to a frame."""
+
+    def __init__(self) -> None:
+        self.notices = Notices()
+        self.transcript: Transcript = Transcript(self.notices)
+        self.editor = Editor()
+        self.dialog: Dialog[Any] | None = None
+        self.hint = ""  # One row above the editor, until the next key.
+        self._context_at: dict[str | None, int] = {}  # Its size in tokens, at the one tip that it was counted for.
+
+    @property
+    def focus(self) -> Editor:
+        """The editor that keys go to."""
+        if self.dialog:
+            return self.dialog.editor
+        return self.editor
+
+    def compose(self, snapshot: Snapshot, width: int, height: int, now: int, stranded: list[str] | None = None) -> View:
+        """`stranded` is None while there is a connection. Otherwise it is the input that waits for one."""
+        lane = snapshot["lane"]
+        typed = self.focus.view(width, max(1, height // 3))
+        above = self._waiting(lane, stranded or [], width)[: max(0, height // 3 - 1)]
+        below = []
+        if self.dialog:
+            below += self.dialog.rows(width, max(0, height - len(typed.rows) - FOOTER_MIN_HEIGHT))
+        if height >= FOOTER_MIN_HEIGHT:
+            below += [rule(width), footer(snapshot, self._context(lane), width)]
+
+        # The transcript gets whatever room is left.
+        room = max(0, height - len(above) - 1 - len(typed.rows) - len(below))
+        rows = self.transcript.view(lane, width, room, now)
+        rows += [[]] * (room - len(rows))
+        if height > 1:
+            label = self._label(lane, now, connected=stranded is None)
+            above.append(rule(width, label, self.transcript.is_scrolled))
+        rows += [clip(row, width) for row in (*above, *typed.rows, *below)]
+        return View(rows[:height], room + len(above) + typed.y, min(typed.x, width - 1))
+
+    def forget_layout(self) -> None:
+        """For a new snapshot, which may have entries before those seen so far."""
+        self.transcript.forget_layout()
+        self._context_at = {}
+
+    def _context(self, lane: LaneState) -> int:
+        """Where a model reports no usage, counting takes a walk through the whole transcript."""
+        if lane["tipId"] not in self._context_at:
+            self._context_at = {lane["tipId"]: context_tokens(lane["transcript"])}
+        return self._context_at[lane["tipId"]]
+
+    def _label(self, lane: LaneState, now: int, connected: bool) -> Span:
+        if self.dialog:
+            return f"{self.dialog.title} · esc cancels", BOLD
+        if not connected:
+            return "reconnecting", YELLOW
+        if lane["operation"]:
+            return status_of(lane["operation"], now)
+        return "", DIM
+
+    def _waiting(self, lane: LaneState, stranded: list[str], width: int) -> list[Row]:
+        queue = lane["queues"]
+        labelled = [(QUEUE_LABELS[queued["kind"]], text_of(queued["message"])) for queued in queue[:QUEUE_ROWS]]
+        if len(queue) > QUEUE_ROWS:
+            labelled.append(("… ", f"{len(queue) - QUEUE_ROWS} more"))
+        labelled += [("[sending] ", text) for text in stranded]
+        if self.hint:
+            labelled.append(("", self.hint))
+        return rows_of((Piece(one_row, text[:500], DIM, label, YELLOW) for label, text in labelled), width)
 
 
-@functools.lru_cache(1024)
-def width_of(text: str) -> int:
-    return len(text) if text.isascii() and "\t" not in text else sum(map(cells, text))
+class Notices:
+    """Owns what this terminal has been told, which is no part of the session. It is shown under the transcript."""
+
+    def __init__(self) -> None:
+        self._notices: list[list[Piece]] = []
+
+    def add(self, notice: list[Piece]) -> None:
+        """One that is said again, as after each reconnection, is shown once."""
+        others = [other for other in self._notices if other != notice]
+        self._notices = [*others, notice][-MAX_NOTICES:]
+
+    def clear(self) -> None:
+        self._notices = []
+
+    def pieces(self) -> list[Piece]:
+        return [piece for notice in self._notices for piece in notice]
 
 
-def row_width(row: Row) -> int:
-    return sum(width_of(text) for text, _ in row)
+def status_of(operation: Operation, now: int) -> Span:
+    if operation["status"] == "aborting":
+        return "aborting", YELLOW
+    if "retry" in operation:
+        retry = operation["retry"]
+        wait = duration(retry["nextAttemptAt"] - now + 999)  # Rounded up.
+        return f"retry {retry['attempt']} of {retry['maxAttempts']} in {wait} · esc aborts", YELLOW
+    doing = "working"
+    if operation["kind"] == "compaction" or operation.get("compacting"):
+        doing = "compacting"
+    if "resumed" in operation:
+        doing = f"resumed · {doing}"
+    return f"{doing} {duration(now - operation['startedAt'])} · esc aborts", CYAN
 
 
-def fit(text: str, start: int, width: int) -> int:
-    """Where the longest run from `start` that fits in `width` cells ends."""
-    ahead = text[start : start + width + 1]
-    if ahead.isascii() and "\t" not in ahead:
-        return min(len(text), start + width)
-    for at in range(start, len(text)):
-        if (width := width - cells(text[at])) < 0:
-            return at
-    return len(text)
+def rule(width: int, label: Span = ("", DIM), more_below: bool = False) -> Row:
+    text, style = label
+    row = [(" ─", DIM)]
+    if text:
+        row.append((f" {visible(text)} ", style))
+    end = " more below · pgdn ─" if more_below else ""
+    length = width - 1 - row_width(row) - len(end)
+    return [*row, ("─" * length + end, DIM)]
 
 
-def row_bounds(text: str, width: int, at_spaces: bool = True) -> list[tuple[int, int]]:
-    """Cut a line into rows. The space at a break stays with the row before, and may hang over its edge."""
-    bounds, start = [], 0
-    while (end := max(fit(text, start, max(1, width)), start + 1)) < len(text):
-        if at_spaces and cells(text[end]) < 2 and (space := text.rfind(" ", start, end + 1)) > start:
-            end = space + 1
-        if end == len(text):
-            break
-        bounds.append((start, end))
-        start = end
-    return [*bounds, (start, len(text))]
+def footer(snapshot: Snapshot, context: int, width: int) -> Row:
+    """In a narrow window the directory gives way first, and then the facts from the right."""
+    facts = [*model_facts(snapshot), context_fact(snapshot, context), *usage_facts(snapshot["lane"])]
+    while len(facts) > 1 and row_width(facts) > width - 2:
+        facts.pop()
+    room = width - row_width(facts) - 5
+    if room <= 3:
+        return [(" ", DIM), *facts]
+    directory = visible(from_home(snapshot["cwd"]))
+    its_end = shorten(directory[::-1], room)[::-1]
+    return [(f" {its_end}   ", DIM), *facts]
 
 
-def wrap(spans: Row, width: int, at_spaces: bool = True) -> list[Row]:
-    rows: list[Row] = []
-    pending = spans[::-1]
-    for start, end in row_bounds("".join(text for text, _ in spans), width, at_spaces):
-        rows.append(row := [])
-        while start < end:
-            text, style = pending.pop()
-            if len(text) > end - start:
-                pending.append((text[end - start :], style))
-            row.append((text[: end - start], style))
-            start += len(text)
-    return rows
+def model_facts(snapshot: Snapshot) -> Row:
+    if not has_model(snapshot):
+        return [("no model: /login", PLAIN)]
+    configuration = snapshot["lane"]["configuration"]
+    level = configuration["thinkingLevel"]
+    if level == "off":
+        level = "thinking off"
+    return [(visible(configuration["model"]["modelId"]), PLAIN), (f" · {visible(level)}", DIM)]
 
 
-def clip(row: Row, width: int) -> Row:
-    if row_width(row) <= width:
-        return row
-    clipped = []
-    for text, style in row:
-        clipped.append((kept := text[: fit(text, 0, max(0, width))], style))
-        if len(kept) < len(text):
-            break
-        width -= width_of(kept)
-    return clipped
+def context_fact(snapshot: Snapshot, context: int) -> Span:
+    chosen = snapshot["lane"]["configuration"]["model"]
+    for model in snapshot["models"]["models"]:
+        if model["modelId"] == chosen["modelId"] and model["provider"] == chosen["provider"] and model["contextWindow"]:
+            share = context / model["contextWindow"]
+            style = YELLOW if share > CROWDED_CONTEXT else DIM
+            return f"   context {share:.0%}", style
+    return f"   context {round_figure(context)} tokens", DIM
 
 
-def shorten(text: str, width: int) -> str:
-    return text if fit(text, 0, max(0, width)) == len(text) else text[: fit(text, 0, max(0, width - 1))] + "…"
+def usage_facts(lane: LaneState) -> Row:
+    usage = lane["stats"]["usage"]
+    sent = usage["input"] + usage["cacheRead"] + usage["cacheWrite"]
+    return [(f"   ↑{round_figure(sent)} ↓{round_figure(usage['output'])}", DIM)]
 
 
-# --- Pieces ---
+def from_home(path: str) -> str:
+    home = os.environ.get("HOME", "").rstrip("/")
+    if home and f"{path}/".startswith(f"{home}/"):
+        return "~" + path.removeprefix(home)
+    return path
+
+
+# --- The transcript ---
+# A keystroke must cost the same after two thousand turns as after two, so nothing here ever lays out the whole
+# conversation. An entry becomes a list of *pieces*, each about one line of source and cheap to make. A piece becomes
+# rows only when it is in view. There is no row number to scroll to, since that would need the height of all that is
+# above: a place in the transcript is an item, a piece and a row, and the view walks from there until it is full.
 
 PIECE_CHARACTERS = 3000  # A longer line becomes several pieces, so that no layout depends on the size of the whole.
+CACHED_ENTRIES = 500
+FOLDED_OUTPUT_LINES = 5
+FOLDED_DIFF_LINES = 30
+FOLDED_PROMPT_LINES = 20
+INDENT = "    "
+STOP_REMARKS = {"length": "Cut short at the model's output limit.", "aborted": "Aborted."}
+DIFF_COLOURS = {"+": GREEN, "-": RED}
+RUNNING: Span = ("◐", YELLOW)
+SUCCEEDED: Span = ("●", GREEN)
+FAILED: Span = ("✗", RED)
+
+Position = tuple[int, int, int]  # An item, one of its pieces, and one of that piece's rows.
+Placed = tuple[Position, Row]
+WELCOME_ITEM = -1
 
 
 class Piece(NamedTuple):
-    """The unit of layout: about one line of source. Making one is cheap; it is laid out only when it is in view."""
+    """The unit of layout. It is immutable, so its rows can be cached by its value."""
 
-    draw: Callable[[Piece, int], list[Row]]
+    draw: Callable[[Piece, int], list[Row]]  # Given the width that is left beside the lead.
     text: str = ""
     style: int = PLAIN
-    lead: str = ""  # Before the first row; later rows are indented to match.
+    lead: str = ""  # Before the first row. Later rows are indented to match.
     lead_style: int = PLAIN
-    note: str = ""  # For the `draw` function: a remark on the right, or a language.
+    note: str = ""  # For `draw`: a remark on the right, or a language.
 
 
-@functools.lru_cache(1024)
-def layout(piece: Piece, width: int) -> list[Row]:
-    lead = piece.lead[: width // 2]
-    indent = lead if lead.strip() == "│" else " " * width_of(lead)
-    rows = piece.draw(piece, max(1, width - width_of(lead) - 2))
-    return [clip([(" " + (indent if n else lead), piece.lead_style), *row], width) for n, row in enumerate(rows)]
+class Transcript:
+    """Owns the scroll position, and the pieces of the entries that have been in view.
+
+    Its items are the welcome, the entries, and last whatever is happening now. That last item becomes the next entry,
+    so a position in it stays good.
+    """
+
+    def __init__(self, notices: Notices) -> None:
+        self._notices = notices
+        self._unfolded = False
+        self._anchor: Position | None = None  # Of the top row, while the reader has scrolled up.
+        self._top: Position = (WELCOME_ITEM, 0, 0)  # Of the top row in the last frame.
+        self._page_rows = 1
+        self._rows_to_scroll = 0  # At the next frame, when the width is known.
+        self._entries: dict[str, list[Piece]] = {}
+        self._streaming: AssistantMessage | None = None
+        self._streaming_parsers: dict[int, Markdown] = {}
+
+    @property
+    def is_scrolled(self) -> bool:
+        return self._anchor is not None
+
+    def scroll(self, rows: int = 0, pages: int = 0) -> None:
+        self._rows_to_scroll += rows + pages * self._page_rows
+
+    def follow(self) -> None:
+        self._anchor = None
+
+    def toggle_folding(self) -> None:
+        self._unfolded = not self._unfolded
+        self.forget_layout()
+
+    def forget_layout(self) -> None:
+        self._entries = {}
+
+    def view(self, lane: LaneState, width: int, height: int, now: int) -> list[Row]:
+        live = [*self._live_pieces(lane, now), *self._notices.pieces(), BLANK]
+        live_item = len(lane["transcript"])
+        walk = Walk(functools.partial(self._pieces_of, lane["transcript"], live), live_item, width)
+        self._move_anchor(walk)
+        placed = []
+        if self._anchor:
+            placed = take(height + 1, walk.down_from(self._anchor))
+        if len(placed) <= height:  # The end is in view, so follow it.
+            self._anchor = None
+            placed = take(height, walk.up_from((live_item + 1, 0, 0)))
+            placed.reverse()
+        if placed:
+            self._top = placed[0][0]
+        self._page_rows = max(1, height - 3)
+        return [row for _, row in placed[:height]]
+
+    def _move_anchor(self, walk: Walk) -> None:
+        start = self._anchor or self._top
+        passed = []
+        if self._rows_to_scroll > 0:
+            passed = take(self._rows_to_scroll + 1, walk.down_from(start))
+        elif self._rows_to_scroll < 0:
+            passed = take(-self._rows_to_scroll, walk.up_from(start))
+        if passed:
+            self._anchor = passed[-1][0]
+        self._rows_to_scroll = 0
+
+    def _pieces_of(self, transcript: list[Entry], live: list[Piece], item: int) -> list[Piece]:
+        if item == WELCOME_ITEM:
+            return [BLANK, Piece(one_row, "type a request, or /help", DIM, "mini  ", CYAN | BOLD)]
+        if item == len(transcript):
+            return live
+        entry_id = transcript[item]["id"]
+        if entry_id not in self._entries:
+            if len(self._entries) > CACHED_ENTRIES:
+                self.forget_layout()
+            self._entries[entry_id] = entry_pieces(transcript, item, self._unfolded)
+        return self._entries[entry_id]
+
+    def _live_pieces(self, lane: LaneState, now: int) -> list[Piece]:
+        operation = lane["operation"]
+        if not operation:
+            return ending_pieces(lane)
+        pieces = []
+        if "streamingMessage" in operation:
+            if operation["streamingMessage"] is not self._streaming:
+                self._streaming = operation["streamingMessage"]
+                self._streaming_parsers = {}
+            pieces += assistant_pieces(operation["streamingMessage"], self._streaming_parsers)
+        for tool in operation["runningTools"]:
+            pieces += running_pieces(tool, now, self._unfolded)
+        if "retry" in operation:
+            pieces += warning(operation["retry"]["error"])
+        return pieces
 
 
-def wrapped(piece: Piece, width: int) -> list[Row]:
-    return wrap([(visible(piece.text), piece.style)], width)
+class Walk:
+    """The rows of one frame's transcript, made only as they are asked for."""
+
+    def __init__(self, pieces_of: Callable[[int], list[Piece]], last_item: int, width: int) -> None:
+        self._pieces_of = pieces_of
+        self._last_item = last_item
+        self._width = width
+
+    def down_from(self, start: Position) -> Iterator[Placed]:
+        start_item, start_piece, _ = start
+        for item in range(start_item, self._last_item + 1):
+            pieces = self._pieces_of(item)
+            numbers = range(len(pieces))
+            if item == start_item:
+                numbers = numbers[start_piece:]
+            for number in numbers:
+                for position, row in self._place(pieces, item, number):
+                    if position >= start:
+                        yield position, row
+
+    def up_from(self, start: Position) -> Iterator[Placed]:
+        """The rows before `start`, nearest first."""
+        start_item, start_piece, _ = start
+        for item in reversed(range(WELCOME_ITEM, min(start_item, self._last_item) + 1)):
+            pieces = self._pieces_of(item)
+            numbers = range(len(pieces))
+            if item == start_item:
+                numbers = numbers[: start_piece + 1]
+            for number in reversed(numbers):
+                for position, row in reversed(self._place(pieces, item, number)):
+                    if position < start:
+                        yield position, row
+
+    def _place(self, pieces: list[Piece], item: int, number: int) -> list[Placed]:
+        rows = layout(pieces[number], self._width)
+        return [((item, number, index), row) for index, row in enumerate(rows)]
 
 
-def one_row(piece: Piece, width: int) -> list[Row]:
-    note = shorten(visible(piece.note), width // 2)
-    text = shorten(visible(piece.text[: 4 * width + 100]), width - width_of(note) - 2 if note else width)
-    padding = " " * (width - width_of(text) - width_of(note))
-    return [[(text, piece.style), (padding, PLAIN), (note, DIM)] if note else [(text, piece.style)]]
+def entry_pieces(transcript: list[Entry], index: int, unfolded: bool) -> list[Piece]:
+    entry = transcript[index]
+    if entry["type"] == "compaction":
+        return compaction_pieces(entry, unfolded)
+    earlier = messages_of(transcript[before] for before in reversed(range(index)))
+    return message_pieces(entry["message"], earlier, unfolded)
 
 
-def no_rows(piece: Piece, width: int) -> list[Row]:
-    return []
+def compaction_pieces(entry: CompactionEntry, unfolded: bool) -> list[Piece]:
+    heading = f"Compacted from {round_figure(entry['tokensBefore'])} tokens"
+    if unfolded:
+        pieces = remark(heading, MAGENTA, "◆ ") + Markdown(DIM).update(entry["summary"])
+    else:
+        pieces = remark(f"{heading} · ctrl+o shows the summary", MAGENTA, "◆ ")
+    tail = entry["retainedTail"]
+    for index, message in enumerate(tail):
+        pieces += message_pieces(message, reversed(tail[:index]), unfolded)
+    return pieces
 
 
-BLANK = Piece(wrapped)
+def message_pieces(message: Message, earlier: Iterable[Message], unfolded: bool) -> list[Piece]:
+    """`earlier` runs backwards from the message. A result finds its call there."""
+    if message["role"] == "assistant":
+        return assistant_pieces(message, {})
+    if message["role"] == "toolResult":
+        return result_pieces(message, arguments_of(message, earlier), unfolded)
+    return prompt_pieces(text_of(message), unfolded)
 
 
-def line_at(text: str, start: int) -> tuple[str, int]:
-    """The line at `start`, or as much of it as a piece holds, and where the next begins."""
-    limit = start + PIECE_CHARACTERS
-    if (end := text.find("\n", start, limit)) >= 0:
-        return text[start:end].removesuffix("\r"), end + 1
-    end = len(text) if len(text) <= limit else text.rfind(" ", limit - 200, limit) + 1 or limit
-    return text[start:end], end
+def arguments_of(result: ToolResultMessage, earlier: Iterable[Message]) -> Json:
+    for message in earlier:
+        if message["role"] != "toolResult":
+            by_id = {call["id"]: call["arguments"] for call in calls_of(message)}
+            return by_id.get(result["toolCallId"], {})
+    return {}
 
 
-def plain_pieces(text: str, style: int = PLAIN, lead: str = "", lead_style: int = PLAIN) -> Iterator[Piece]:
-    start = 0
-    while start < len(text):
-        line, start = line_at(text, start)
-        yield Piece(wrapped, line, style, lead, lead_style)
-        lead = " " * len(lead)
+def prompt_pieces(text: str, unfolded: bool) -> list[Piece]:
+    pieces = plain_pieces(text, CYAN | BOLD, "> ", CYAN | BOLD)
+    if unfolded or len(pieces) <= FOLDED_PROMPT_LINES:
+        return [BLANK, *pieces]
+    return [BLANK, *pieces[:FOLDED_PROMPT_LINES], fold_mark(len(pieces) - FOLDED_PROMPT_LINES, "  ")]
 
+
+def assistant_pieces(message: AssistantMessage, parsers: dict[int, Markdown]) -> list[Piece]:
+    """`parsers`, one for each block, are kept between the frames of a message that is streaming."""
+    stop = message["stopReason"]
+    pieces = []
+    for index, block in enumerate(message["content"]):
+        match block["type"]:
+            case "text":
+                pieces += markdown_pieces(block["text"], parsers.setdefault(index, Markdown()))
+            case "thinking":
+                pieces += markdown_pieces(block["thinking"], parsers.setdefault(index, Markdown(DIM | ITALIC)))
+            case "toolCall" if stop == "pending":  # Once it has arrived, a call is drawn with its result.
+                pieces += arriving_pieces(block)
+    if stop == "error":
+        pieces += problem(message.get("errorMessage", "The request failed."))
+    if stop in STOP_REMARKS:
+        pieces += remark(STOP_REMARKS[stop], YELLOW, "■ ")
+    return pieces
+
+
+def arriving_pieces(call: ToolCall) -> list[Piece]:
+    return [BLANK, Piece(one_row, f"{call['name']} …", DIM, "○ ", DIM)]
+
+
+def running_pieces(tool: RunningTool, now: int, unfolded: bool) -> list[Piece]:
+    pieces = call_pieces(tool["toolName"], tool["args"], RUNNING, duration(now - tool["startedAt"]), unfolded)
+    if "result" in tool:
+        lines = text_of(tool["result"]).split("\n")
+        pieces += [Piece(one_row, line, DIM, INDENT) for line in lines[-FOLDED_OUTPUT_LINES:]]
+    return pieces
+
+
+def result_pieces(result: ToolResultMessage, arguments: Json, unfolded: bool) -> list[Piece]:
+    name = result["toolName"]
+    text = text_of(result)
+    details = result.get("details", {})
+    if result["isError"]:
+        return call_pieces(name, arguments, FAILED, "", unfolded) + failure_pieces(name, text, unfolded)
+    note = ""
+    body = []
+    if "diff" in details:
+        note = diff_size(details["diff"])
+        body = diff_pieces(details["diff"], unfolded)
+    elif name in ("read", "write"):
+        note = count(details["lines"], "line") if "lines" in details else "image"
+        if unfolded:
+            body = output_pieces(str(arguments.get("content", text)), unfolded)
+    else:
+        body = output_pieces(text, unfolded)
+    return call_pieces(name, arguments, SUCCEEDED, note, unfolded) + body
+
+
+def call_pieces(name: str, arguments: Json, mark: Span, note: str, unfolded: bool) -> list[Piece]:
+    symbol, colour = mark
+    lead = f"{symbol} {visible(name[:30])} "
+    subject = subject_of(arguments)
+    first_line, _, rest = subject.partition("\n")
+    if rest:
+        first_line += " …"
+    pieces = [BLANK, Piece(one_row, first_line, PLAIN, lead, colour | BOLD, note)]
+    if unfolded and name == "bash":
+        pieces += plain_pieces(subject, PLAIN, "  $ ", DIM)
+    return pieces
+
+
+def subject_of(arguments: Json) -> str:
+    """What a call acts on. The arguments are the model's, so they may be anything."""
+    subject = str(arguments.get("command") or arguments.get("path") or "").strip()
+    if arguments.get("offset"):
+        subject += f":{arguments['offset']}"
+    return subject
+
+
+def failure_pieces(name: str, text: str, unfolded: bool) -> list[Piece]:
+    if name == "bash":  # Its last line says how it ended.
+        output, _, verdict = text.rpartition("\n")
+        return output_pieces(output, unfolded) + plain_pieces(verdict, RED, INDENT)
+    pieces = plain_pieces(text, RED, INDENT)
+    if unfolded:
+        return pieces
+    return first_of(pieces, FOLDED_OUTPUT_LINES)
+
+
+def output_pieces(text: str, unfolded: bool) -> list[Piece]:
+    """Folded, it keeps its end."""
+    if unfolded or not text:
+        return plain_pieces(text, DIM, INDENT)
+    lines = text.rstrip("\n").split("\n")
+    pieces = []
+    hidden = len(lines) - FOLDED_OUTPUT_LINES
+    if hidden > 1:  # The mark takes a row too.
+        pieces.append(fold_mark(hidden))
+        lines = lines[hidden:]
+    return pieces + [Piece(one_row, line, DIM, INDENT) for line in lines]
+
+
+def diff_pieces(diff: str, unfolded: bool) -> list[Piece]:
+    pieces = []
+    for line in filter(None, diff.split("\n")):
+        sign = line[0]
+        number, _, text = line[1:].partition(" ")
+        style = DIFF_COLOURS.get(sign, DIM)
+        pieces.append(Piece(code, text, style, visible(f"{number:>6} {sign} "), style))
+    if unfolded:
+        return pieces
+    return first_of(pieces, FOLDED_DIFF_LINES)
+
+
+def diff_size(diff: str) -> str:
+    signs = [line[:1] for line in diff.split("\n")]
+    return f"+{signs.count('+')} -{signs.count('-')}"
+
+
+def ending_pieces(lane: LaneState) -> list[Piece]:
+    """How the last operation ended, where its entries do not say."""
+    result = lane.get("lastResult")
+    if not result or result["tipId"] != lane["tipId"]:
+        return []
+    reply = reply_at_tip(lane)
+    said_aborted = reply and reply["stopReason"] == "aborted"
+    said_error = reply and reply.get("errorMessage")
+    pieces = []
+    if "resumed" in result:
+        pieces += remark("This run was interrupted, and resumed from its journal.", DIM, "↻ ")
+    if result["status"] == "aborted" and not said_aborted:
+        pieces += remark(STOP_REMARKS["aborted"], YELLOW, "■ ")
+    if "error" in result and result["error"]["message"] != said_error:
+        pieces += problem(result["error"]["message"])
+    return pieces
+
+
+def reply_at_tip(lane: LaneState) -> AssistantMessage | None:
+    for entry in lane["transcript"][-1:]:
+        if entry["type"] == "message" and entry["message"]["role"] == "assistant":
+            return entry["message"]
+    return None
+
+
+def first_of(pieces: list[Piece], limit: int) -> list[Piece]:
+    hidden = len(pieces) - limit
+    if hidden <= 1:  # The mark takes a row too.
+        return pieces
+    return [*pieces[:limit], fold_mark(hidden)]
+
+
+def fold_mark(hidden_lines: int, lead: str = INDENT) -> Piece:
+    return Piece(one_row, f"… {count(hidden_lines, 'more line')} · ctrl+o", DIM, lead)
+
+
+def remark(text: str, style: int = DIM, lead: str = "") -> list[Piece]:
+    return [BLANK, *plain_pieces(text, style, lead, style)]
+
+
+def success(text: str) -> list[Piece]:
+    return remark(text, GREEN, "✓ ")
+
+
+def warning(text: str) -> list[Piece]:
+    return remark(text, YELLOW, "! ")
+
+
+def problem(text: str) -> list[Piece]:
+    return remark(text, RED | BOLD, "✗ ")
+
+
+# The lesson ends here.
 
 # --- Markdown ---
+# An answer is drawn many times while it streams, and parsing all of it each time would lag. So the parser works a line
+# at a time, and remembers its state before each: new text costs the last two pieces, and none before them. The price
+# is that it knows only what a line's start can tell, which covers what models write.
 
 INLINE = (
     r"\\(?P<escaped>[\\`*_|\[\]#~])"
@@ -230,1364 +1230,1206 @@ INLINE = (
     r"|~~(?P<struck>[^~]+)~~"
     r"|!?\[(?P<label>[^\[\]]+)]\((?P<url>[^\s)]+)\)"
 )
+INLINE_MARKS = "*_`[\\~"
+MAX_NESTING = 3
 EMPHASIS = {"bold": BOLD, "low_bold": BOLD, "italic": ITALIC, "low_italic": ITALIC, "struck": DIM}
 KEYWORDS = (
-    "and as async await break case catch class const continue def defer do done elif else enum except export extends "
-    "false False fi finally fn for from func function if impl import in interface let match mut new nil None not null "
-    "or package pub raise return static struct switch then throw true True try type use var void while with yield"
+    " and as async await break case catch class const continue def defer do done elif else enum except export extends"
+    " false False fi finally fn for from func function if impl import in interface let match mut new nil None not null"
+    " or package pub raise return static struct switch then throw true True try type use var void while with yield "
 )
 CODE_TOKEN = r"""(?P<comment>(?<!\S)(?:MARK)(?: .*|$))|(?P<string>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|\w+"""
 COMMENT_MARKS = {"python": "#", "py": "#", "sql": "--", "lua": "--", "haskell": "--"}
-FENCE = r"(?:[-*+] |\d+[.)] )?(```+|~~~+)\s*([^`]*)"  # It may open on a list marker's line.
+UNCOLOURED_LANGUAGES = ("", "text", "markdown", "md")
+FENCE = r"(?:[-*+] |\d+[.)] )?(?P<fence>```+|~~~+)\s*(?P<language>[^`]*)"  # It may open on a list marker's line.
 TABLE_RULE = r"[ |:]*-[- |:]*"
+TABLE_CHARACTERS = 3 * PIECE_CHARACTERS
+COLUMN_GAP = " │ "
+NARROWEST_COLUMN = 4
 
 
-def tinted(style: int, colour: int) -> int:
-    return style if style & DIM else style & ~COLOUR | colour
+class ParserState(NamedTuple):
+    offset: int
+    fence: str = ""  # The one that is open.
+    language: str = ""
 
 
-def inline(text: str, style: int, depth: int = 0) -> Row:
-    if depth > 3 or not any(mark in text for mark in "*_`[\\~"):
-        return [(text, style)]
-    spans: Row = []
-    at = 0
-    for found in re.finditer(INLINE, text):
-        spans.append((text[at : found.start()], style))
-        at, kind = found.end(), found.lastgroup or ""
-        if kind in EMPHASIS:
-            spans += inline(found[kind], style | EMPHASIS[kind], depth + 1)
-        elif kind == "url":
-            spans += inline(found["label"], tinted(style, BLUE) | UNDERLINE, depth + 1)
-            if found["url"] != found["label"]:
-                spans.append((f" ({found['url']})", DIM))
-        else:
-            spans.append((found[kind], tinted(style, CYAN) if kind == "code" else style))
-    return [*spans, (text[at:], style)]
+class Markdown:
+    """Owns the pieces of a text that only grows."""
+
+    def __init__(self, style: int = PLAIN) -> None:
+        self._style = style
+        self._pieces: list[Piece] = []
+        self._states = [ParserState(0)]  # Before each piece, and after the last.
+
+    def update(self, text: str) -> list[Piece]:
+        del self._pieces[-2:]  # The last line may have grown, and so have made a table of the one before.
+        del self._states[len(self._pieces) + 1 :]
+        while self._states[-1].offset < len(text):
+            piece, state = self._next(text, self._states[-1])
+            after_blank = not self._pieces or text.endswith("\n\n\n", 0, state.offset)
+            if piece.draw is prose and not piece.text and not piece.lead and after_blank:
+                piece = NOTHING
+            self._pieces.append(piece)
+            self._states.append(state)
+        return self._pieces
+
+    def _next(self, text: str, state: ParserState) -> tuple[Piece, ParserState]:
+        start = state.offset
+        line, end = line_at(text, start)
+        body = line.strip()
+        if start and text[start - 1] != "\n":
+            body = ""  # The rest of a long line starts nothing.
+        if state.fence:
+            if body.startswith(state.fence) and not body.strip(state.fence[0]):
+                return NOTHING, ParserState(end)
+            return Piece(code, line, self._style, "  ", note=state.language), state._replace(offset=end)
+        opening = ("```" in body or "~~~" in body) and re.fullmatch(FENCE, body)
+        if opening:
+            inside = ParserState(end, opening["fence"], opening["language"].lower())
+            if text.endswith(("```\n", "~~~\n"), 0, start):  # Two blocks in a row would look like one.
+                return BLANK, inside
+            return NOTHING, inside
+        if body.startswith("|") or ("|" in body and re.fullmatch(TABLE_RULE, line_at(text, end)[0])):
+            end = table_end(text, start, end)
+            return Piece(table, text[start:end].rstrip(), self._style), ParserState(end)
+        if body:
+            return prose_piece(line, self._style), ParserState(end)
+        return Piece(prose, line.strip(), self._style), ParserState(end)
 
 
-def prose(piece: Piece, width: int) -> list[Row]:
-    return wrap(inline(visible(piece.text), piece.style), width)
-
-
-def code(piece: Piece, width: int) -> list[Row]:
-    """One rough rule colours every language: comments, strings, numbers and common keywords."""
-    text, language, spans, at = visible(piece.text), piece.note, [], 0
-    if language == "diff":
-        return wrap([(text, tinted(piece.style, {"+": GREEN, "-": RED}.get(text[:1], PLAIN)))], width, at_spaces=False)
-    token = CODE_TOKEN.replace("MARK", COMMENT_MARKS.get(language, "#|//"))
-    for found in re.finditer(token, text) if language not in ("", "text", "markdown", "md") else ():
-        word = YELLOW if found[0].isdigit() else MAGENTA if f" {found[0]} " in f" {KEYWORDS} " else PLAIN
-        if style := {"comment": DIM, "string": GREEN}.get(found.lastgroup or "", word):
-            spans += [(text[at : found.start()], piece.style), (found[0], tinted(piece.style, style))]
-            at = found.end()
-    return wrap([*spans, (text[at:], piece.style)], width, at_spaces=False)
-
-
-def ruler(piece: Piece, width: int) -> list[Row]:
-    return [[("─" * min(width, 40), DIM)]]
-
-
-def table_cells(line: str, style: int) -> list[Row]:
-    cells = re.split(r"(?<!\\)\|", line.removeprefix("|").removesuffix("|"))
-    return [inline(cell.strip().replace("\\|", "|"), style) for cell in cells]
-
-
-def table(piece: Piece, width: int) -> list[Row]:
-    """The widest columns give way first, and their cells wrap."""
-    lines = [visible(line).strip() for line in piece.text.split("\n")]
-    rules = lines.pop(1).strip("|").split("|") if len(lines) > 1 and re.fullmatch(TABLE_RULE, lines[1]) else []
-    to_right = {column for column, rule in enumerate(rules) if re.fullmatch(r" *-+: *", rule)}
-    grid = [table_cells(line, piece.style | BOLD if rules and not n else piece.style) for n, line in enumerate(lines)]
-    widths = [max(map(row_width, column)) for column in itertools.zip_longest(*grid, fillvalue=[])]
-    if (room := width - 3 * (len(widths) - 1)) < 4 * len(widths):
-        return [row for line in lines for row in wrap(inline(line, piece.style), width)]
-    cap = next(cap for cap in range(room, 0, -1) if sum(min(cap, each) for each in widths) <= room)
-    widths = [max(1, min(cap, each)) for each in widths]
-    rows: list[Row] = []
-    for n, line in enumerate(grid):
-        for parts in itertools.zip_longest(*map(wrap, line, widths), fillvalue=[]):
-            row: Row = []
-            for column, part in enumerate(map(clip, parts, widths)):
-                padding = (" " * (widths[column] - row_width(part)), PLAIN)
-                row += [(" │ ", DIM), padding, *part] if column in to_right else [(" │ ", DIM), *part, padding]
-            rows.append(row[1:])
-        if rules and not n:
-            rows.append([("─┼─".join("─" * each for each in widths), DIM)])
-    return rows
+def markdown_pieces(text: str, parser: Markdown) -> list[Piece]:
+    """A block of a message: one blank row before it, and none after."""
+    if not text or text.isspace():
+        return []
+    pieces = [BLANK, *parser.update(text)]
+    while pieces[-1].draw in (prose, no_rows) and not pieces[-1].text:
+        pieces.pop()
+    return pieces
 
 
 def prose_piece(line: str, style: int) -> Piece:
     """Outside fences and tables, a line's start says what it is."""
     body = line.lstrip(" \t")
-    indent = line[: len(line) - len(body)].expandtabs(len(TAB))
+    indent = line.removesuffix(body).expandtabs(len(INDENT))
     marker, _, rest = body.partition(" ")
-    if len(body) >= 3 and body[0] in "-*_" and body.count(body[0]) >= 3 and not body.strip(f"{body[0]} "):
+    if body[0] in "-*_" and body.count(body[0]) >= 3 and not body.strip(f"{body[0]} "):
         return Piece(ruler)
-    if 0 < len(marker) <= 6 and not marker.strip("#"):
-        return Piece(prose, rest, tinted(style, MAGENTA if len(marker) < 3 else PLAIN) | BOLD)
+    if marker in ("#", "##"):
+        return Piece(prose, rest, tinted(style, MAGENTA) | BOLD)
+    if marker in ("###", "####", "#####", "######"):
+        return Piece(prose, rest, style | BOLD)
     if marker in ("-", "*", "+"):
         return Piece(prose, rest, style, f"{indent}• ", tinted(style, CYAN))
-    if marker[-1:] in (".", ")") and marker[:-1].isdecimal() and len(marker) < 6:
+    if marker.endswith((".", ")")) and marker[:-1].isdecimal() and len(marker) < 6:
         return Piece(prose, rest, style, f"{indent}{marker} ", tinted(style, CYAN))
     if body.startswith(">"):
         return Piece(prose, body.lstrip("> "), style | ITALIC, f"{indent}│ ", DIM)
     return Piece(prose, body, style, indent)
 
 
-class Markdown:
-    """The pieces of a text that only grows. Each update redoes the last two, and none before them."""
-
-    def __init__(self, style: int = PLAIN) -> None:
-        self._style = style
-        self._pieces: list[Piece] = []
-        self._states: list[tuple[int, str, str]] = [(0, "", "")]  # Before each piece: offset, open fence, language.
-
-    def update(self, text: str) -> list[Piece]:
-        del self._pieces[-2:]
-        del self._states[len(self._pieces) + 1 :]
-        while self._states[-1][0] < len(text):
-            piece, state = self._next(text, *self._states[-1])
-            blank = not piece.text and not piece.lead and piece.draw is prose
-            repeated = blank and (not self._pieces or text[max(0, state[0] - 3) : state[0]] == "\n\n\n")
-            self._pieces.append(Piece(no_rows) if repeated else piece)
-            self._states.append(state)
-        return self._pieces
-
-    def _next(self, text: str, start: int, fence: str, language: str) -> tuple[Piece, tuple[int, str, str]]:
-        line, end = line_at(text, start)
-        body = line.strip() if not start or text[start - 1] == "\n" else ""  # The rest of a long line starts nothing.
-        if fence and body.startswith(fence) and not body.strip(fence[0]):
-            return Piece(no_rows), (end, "", "")
-        if fence:
-            return Piece(code, line, self._style, "  ", note=language), (end, fence, language)
-        if ("```" in body or "~~~" in body) and (opening := re.fullmatch(FENCE, body)):
-            follows_code = text.endswith(("```\n", "~~~\n"), 0, start)
-            return BLANK if follows_code else Piece(no_rows), (end, opening[1], opening[2].lower())
-        if body.startswith("|") or ("|" in body and re.fullmatch(TABLE_RULE, line_at(text, end)[0])):
-            while end - start < 3 * PIECE_CHARACTERS and "|" in (below := line_at(text, end))[0]:
-                end = below[1]
-            return Piece(table, text[start:end].rstrip(), self._style), (end, "", "")
-        return prose_piece(line, self._style) if body else Piece(prose, line.strip(), self._style), (end, "", "")
+def prose(piece: Piece, width: int) -> list[Row]:
+    return wrap(inline(visible(piece.text), piece.style), width)
 
 
-# --- Transcript ---
-
-FOLDED_OUTPUT_LINES, FOLDED_DIFF_LINES, FOLDED_PROMPT_LINES = 5, 30, 20
-STOP_REMARKS = {"length": "Cut short at the model's output limit.", "aborted": "Aborted."}
-WELCOME = [BLANK, Piece(one_row, "type a request, or /help", DIM, "mini  ", CYAN | BOLD)]
+def ruler(piece: Piece, width: int) -> list[Row]:
+    return [[("─" * min(width, 40), DIM)]]
 
 
-def count(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+def inline(text: str, style: int, depth: int = 0) -> Row:
+    if depth > MAX_NESTING or not any(mark in text for mark in INLINE_MARKS):
+        return [(text, style)]
+    spans: Row = []
+    done = 0
+    for found in re.finditer(INLINE, text):
+        spans.append((text[done : found.start()], style))
+        done = found.end()
+        kind = found.lastgroup
+        if kind in EMPHASIS:
+            spans += inline(found[kind], style | EMPHASIS[kind], depth + 1)
+        elif kind == "url":
+            spans += inline(found["label"], tinted(style, BLUE) | UNDERLINE, depth + 1)
+            if found["url"] != found["label"]:
+                spans.append((f" ({found['url']})", DIM))
+        elif kind == "code":
+            spans.append((found["code"], tinted(style, CYAN)))
+        else:
+            spans.append((found["escaped"], style))
+    return [*spans, (text[done:], style)]
 
 
-def duration(milliseconds: int) -> str:
-    minutes, seconds = divmod(max(0, milliseconds) // 1000, 60)
-    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+def tinted(style: int, colour: int) -> int:
+    """What is dim, such as thinking, stays so."""
+    if style & DIM:
+        return style
+    return style & ~COLOUR_BITS | colour
 
 
-def round_figure(number: int) -> str:
-    for size, unit in ((1_000_000, "M"), (1000, "k")):
-        if number >= size:
-            return f"{number / size:.{1 if number < 10 * size else 0}f}{unit}"
-    return str(number)
+def code(piece: Piece, width: int) -> list[Row]:
+    return wrap(highlight(visible(piece.text), piece.note, piece.style), width, at_spaces=False)
 
 
-def remark(text: str, style: int = DIM, lead: str = "") -> list[Piece]:
-    return [BLANK, *plain_pieces(text, style, lead, style)]
+def highlight(line: str, language: str, style: int) -> Row:
+    """One rough rule colours every language: comments, strings, numbers and common keywords."""
+    if language in UNCOLOURED_LANGUAGES:
+        return [(line, style)]
+    if language == "diff":
+        return [(line, tinted(style, DIFF_COLOURS.get(line[:1], PLAIN)))]
+    spans: Row = []
+    done = 0
+    for token in re.finditer(CODE_TOKEN.replace("MARK", COMMENT_MARKS.get(language, "#|//")), line):
+        colour = token_colour(token)
+        if colour != PLAIN:
+            spans.append((line[done : token.start()], style))
+            spans.append((token[0], tinted(style, colour)))
+            done = token.end()
+    return [*spans, (line[done:], style)]
 
 
-def problem(text: str) -> list[Piece]:
-    return remark(text, RED | BOLD, "✗ ")
+def token_colour(token: re.Match[str]) -> int:
+    if token["comment"]:
+        return DIM
+    if token["string"]:
+        return GREEN
+    if token[0].isdigit():
+        return YELLOW
+    if f" {token[0]} " in KEYWORDS:
+        return MAGENTA
+    return PLAIN
 
 
-def fold_mark(hidden: int, lead: str = TAB) -> list[Piece]:
-    return [Piece(one_row, f"… {count(hidden, 'more line')} · ctrl+o", DIM, lead)] if hidden > 0 else []
+def table_end(text: str, start: int, end: int) -> int:
+    """A table is one piece, since each row's layout depends on the others."""
+    while end - start < TABLE_CHARACTERS:
+        line, after = line_at(text, end)
+        if "|" not in line:
+            break
+        end = after
+    return end
 
 
-def assistant_pieces(message: Message, parsers: dict[int, Markdown]) -> list[Piece]:
-    """A call is drawn with its result, unless it is still arriving."""
-    pieces, stop = [], message["stopReason"]
-    for index, block in enumerate(message["content"]):
-        if (text := block.get("text") or block.get("thinking")) and not text.isspace():
-            parser = parsers.setdefault(index, Markdown(DIM | ITALIC if "thinking" in block else PLAIN))
-            pieces.append(BLANK)
-            pieces += parser.update(text)
-            while pieces[-1].draw in (prose, no_rows) and not pieces[-1].text:
-                pieces.pop()
-        elif block["type"] == "toolCall" and stop == "pending":
-            pieces += [BLANK, Piece(one_row, f"{block['name']} …", DIM, "○ ", DIM)]
-    if stop == "error":
-        pieces += problem(message.get("errorMessage", "The request failed."))
-    if stop in STOP_REMARKS:
-        pieces += remark(STOP_REMARKS[stop], YELLOW, "■ ")
-    return pieces
+def table(piece: Piece, width: int) -> list[Row]:
+    lines = [visible(line).strip() for line in piece.text.split("\n")]
+    alignments = []
+    if len(lines) > 1 and re.fullmatch(TABLE_RULE, lines[1]):
+        alignments = lines.pop(1).strip("|").split("|")
+    to_right = {column for column, alignment in enumerate(alignments) if re.fullmatch(r" *-+: *", alignment)}
+    grid = [table_cells(line, piece.style) for line in lines]
+    if alignments:
+        grid[0] = table_cells(lines[0], piece.style | BOLD)
+    widths = column_widths(grid, width)
+    if not widths:
+        return [row for line in lines for row in wrap(inline(line, piece.style), width)]
+    rows = table_rows(grid[0], widths, to_right)
+    if alignments:
+        rows.append([("─┼─".join("─" * each for each in widths), DIM)])
+    for line in grid[1:]:
+        rows += table_rows(line, widths, to_right)
+    return rows
 
 
-def call_pieces(name: str, arguments: Json, mark: Span, note: str, unfolded: bool) -> list[Piece]:
-    subject = str(arguments.get("command") or arguments.get("path") or "").strip()
-    subject += f":{arguments['offset']}" if arguments.get("offset") else ""
-    first, _, rest = subject.partition("\n")
-    lead = f"{mark[0]} {visible(name[:30])} "
-    head = Piece(one_row, f"{first} …" if rest else first, PLAIN, lead, mark[1] | BOLD, note)
-    return [BLANK, head, *(plain_pieces(subject, PLAIN, "  $ ", DIM) if unfolded and name == "bash" else ())]
+def table_cells(line: str, style: int) -> list[Row]:
+    texts = re.split(r"(?<!\\)\|", line.removeprefix("|").removesuffix("|"))
+    return [inline(text.strip().replace("\\|", "|"), style) for text in texts]
 
 
-def output_pieces(text: str, style: int, unfolded: bool) -> list[Piece]:
-    if unfolded:
-        return list(plain_pieces(text, style, TAB))
-    lines = text.rstrip("\n").split("\n") if text else []
-    hidden = len(lines) - FOLDED_OUTPUT_LINES if len(lines) > FOLDED_OUTPUT_LINES + 1 else 0  # The mark takes a row.
-    return fold_mark(hidden) + [Piece(one_row, line, style, TAB) for line in lines[hidden:]]
-
-
-def diff_pieces(diff: str, unfolded: bool) -> list[Piece]:
-    lines, pieces = diff.split("\n"), []
-    for line in lines if unfolded else lines[:FOLDED_DIFF_LINES]:
-        number, _, text = line[1:].partition(" ")
-        style = {"+": GREEN, "-": RED}.get(line[:1], DIM)
-        pieces.append(Piece(code, text, style, visible(f"{number:>6} {line[:1]} "), style))
-    return pieces + fold_mark(len(lines) - len(pieces))
-
-
-def result_pieces(result: Message, arguments: Json, unfolded: bool) -> list[Piece]:
-    name, text, details, note = result["toolName"], text_of(result), result.get("details", {}), ""
-    if result["isError"] and name != "bash":
-        body = list(itertools.islice(plain_pieces(text, RED, TAB), None if unfolded else FOLDED_OUTPUT_LINES))
-    elif result["isError"]:
-        output, _, verdict = text.rpartition("\n")
-        body = [*output_pieces(output, DIM, unfolded), *plain_pieces(verdict, RED, TAB)]
-    elif "diff" in details:
-        added, removed = (f"\n{details['diff']}".count(f"\n{sign}") for sign in "+-")
-        note, body = f"+{added} -{removed}", diff_pieces(details["diff"], unfolded)
-    elif name in ("read", "write"):
-        note = count(details["lines"], "line") if "lines" in details else "image"
-        body = output_pieces(str(arguments.get("content", text)), DIM, unfolded) if unfolded else []
-    else:
-        body = output_pieces(text, DIM, unfolded)
-    if "repeated" in details:
-        body.append(
-            Piece(wrapped, "The model keeps repeating this call, and has been told. Esc stops it.", YELLOW, TAB)
-        )
-    return call_pieces(name, arguments, ("✗", RED) if result["isError"] else ("●", GREEN), note, unfolded) + body
-
-
-def message_pieces(message: Message, earlier: Iterable[Message], unfolded: bool) -> list[Piece]:
-    """`earlier` runs backwards from the message; a result finds its call there."""
-    if message["role"] == "assistant":
-        return assistant_pieces(message, {})
-    if message["role"] == "toolResult":
-        asker = next((each for each in earlier if each["role"] != "toolResult"), message)
-        arguments = next((call["arguments"] for call in calls_of(asker) if call["id"] == message["toolCallId"]), {})
-        return result_pieces(message, arguments, unfolded)
-    text = text_of(message)
-    lines = plain_pieces(text, CYAN | BOLD, "> ", CYAN | BOLD)
-    shown = list(lines if unfolded else itertools.islice(lines, FOLDED_PROMPT_LINES))
-    return [BLANK, *shown, *(fold_mark(max(1, text.count("\n") + 1 - len(shown)), "  ") if next(lines, None) else ())]
-
-
-def entry_pieces(transcript: list[Entry], index: int, unfolded: bool) -> list[Piece]:
-    entry = transcript[index]
-    if entry["type"] == "message":
-        earlier = (transcript[at]["message"] for at in range(index - 1, -1, -1) if "message" in transcript[at])
-        return message_pieces(entry["message"], earlier, unfolded)
-    heading = f"Compacted from {round_figure(entry['tokensBefore'])} tokens"
-    heading += "" if unfolded else " · ctrl+o shows the summary"
-    pieces, tail = remark(heading, MAGENTA, "◆ "), entry["retainedTail"]
-    pieces += Markdown(DIM).update(entry["summary"]) if unfolded else []
-    for at, message in enumerate(tail):
-        pieces += message_pieces(message, reversed(tail[:at]), unfolded)
-    return pieces
-
-
-def ending_pieces(lane: LaneState) -> list[Piece]:
-    """How the last operation ended, where its entries do not say."""
-    result = lane.get("lastResult")
-    if not result or result["tipId"] != lane["tipId"]:
-        return []
-    last = lane["transcript"][-1].get("message", {}) if lane["transcript"] else {}
-    pieces = remark("This run was interrupted, and resumed from its journal.", DIM, "↻ ") if "resumed" in result else []
-    if result["status"] == "aborted" and last.get("stopReason") != "aborted":
-        pieces += remark(STOP_REMARKS["aborted"], YELLOW, "■ ")
-    if "error" in result and result["error"]["message"] != last.get("errorMessage"):
-        pieces += problem(result["error"]["message"])
-    return pieces
-
-
-class Transcript:
-    """Owns the scroll position and the pieces of each entry. Its work is bounded by the height of the window.
-
-    Its items are the welcome (-1), the entries, and last whatever is happening now. That last item becomes the next
-    entry, so a position in it stays good.
-    """
-
-    def __init__(self) -> None:
-        self.unfolded = False
-        self.notices: list[Piece] = []
-        self.anchor: Position | None = None  # Of the top row, while the reader has scrolled up.
-        self._top: Position = (-1, 0, 0)
-        self.cache: dict[tuple[str, bool], list[Piece]] = {}
-        self._streaming: tuple[object, dict[int, Markdown]] = None, {}
-
-    def view(self, lane: LaneState, width: int, height: int, scroll: int, now: int) -> list[Row]:
-        """The rows in the window, after moving it down by `scroll`."""
-        last = len(lane["transcript"])
-        live = self._live_pieces(lane, now)
-
-        def pieces(item: int) -> list[Piece]:
-            return WELCOME if item < 0 else live if item == last else self._entry_pieces(lane["transcript"], item)
-
-        def walk(start: Position, step: int, limit: int) -> list[tuple[Position, Row]]:
-            items = range(min(start[0], last), last + 1 if step > 0 else -2, step)
-            return list(itertools.islice(rows_from(start, items, pieces, width), limit))
-
-        if scroll:
-            start = self.anchor or self._top
-            passed = walk(start, 1, scroll + 1) if scroll > 0 else walk(start, -1, -scroll)
-            self.anchor = passed[-1][0] if passed else self.anchor
-        found = walk(self.anchor, 1, height + 1) if self.anchor else []
-        if len(found) <= height:  # The end is in view, so follow it.
-            self.anchor, found = None, walk((last + 1, 0, 0), -1, height)[::-1]
-        self._top = found[0][0] if found else self._top
-        return [row for _, row in found[:height]]
-
-    def _entry_pieces(self, transcript: list[Entry], index: int) -> list[Piece]:
-        if (key := (transcript[index]["id"], self.unfolded)) not in self.cache:
-            if len(self.cache) > 500:
-                self.cache.clear()
-            self.cache[key] = entry_pieces(transcript, index, self.unfolded)
-        return self.cache[key]
-
-    def _live_pieces(self, lane: LaneState, now: int) -> list[Piece]:
-        if not (operation := lane["operation"]):
-            return [*ending_pieces(lane), *self.notices, BLANK]
-        pieces = []
-        if message := operation.get("streamingMessage"):
-            if self._streaming[0] is not message:
-                self._streaming = message, {}
-            pieces = assistant_pieces(message, self._streaming[1])
-        for tool in operation["runningTools"]:
-            pieces += call_pieces(
-                tool["toolName"], tool["args"], ("◐", YELLOW), duration(now - tool["startedAt"]), self.unfolded
-            )
-            tail = text_of(tool["result"]).split("\n")[-FOLDED_OUTPUT_LINES:] if "result" in tool else []
-            pieces += [Piece(one_row, line, DIM, TAB) for line in tail]
-        if retry := operation.get("retry"):
-            pieces += remark(retry["error"], YELLOW, "! ")
-        pieces += [*self.notices, BLANK]
-        return pieces
-
-
-def rows_from(
-    start: Position, items: range, pieces: Callable[[int], list[Piece]], width: int
-) -> Iterator[tuple[Position, Row]]:
-    """Going down: the rows from `start` on. Going up: those before it, nearest first."""
-    down = items.step > 0
-    for item in items:
-        own = pieces(item)
-        numbers = range(len(own))
-        if item == start[0]:
-            numbers = numbers[start[1] :] if down else numbers[: start[1] + 1]
-        for number in numbers[:: items.step]:
-            rows = layout(own[number], width)
-            for n in range(len(rows))[:: items.step]:
-                position = item, number, n
-                if position >= start if down else position < start:
-                    yield position, rows[n]
-
-
-# --- Keys ---
-
-PASTE_START, PASTE_END = "\x1b[200~", "\x1b[201~"
-TOKEN = r"(?s)\x1b\[M...|\x1b\[\[.|\x1b?\x1b\[[0-?]*[ -/]*[@-~]|\x1bO[A-Za-z]|\x1b[^\x1b]?|[^\0-\x1f\x7f]+|."
-UNFINISHED = r"(?s)\x1b\x1b?(\[[0-?]*[ -/]*|O|\[\[|\[M.{0,2})?"
-CONTROL_KEYS = {9: "tab", 13: "enter", 27: "escape", 8: "backspace", 127: "backspace"}
-KEYPAD = ["enter", "", "", "left", "right", "up", "down", "pageup", "pagedown", "home", "end", "", "delete"]
-NUMBERED_KEYS = CONTROL_KEYS | dict(enumerate(KEYPAD, 57414))  # As kitty numbers them.
-LETTER_KEYS = {"A": "up", "B": "down", "C": "right", "D": "left", "H": "home", "F": "end", "Z": "shift+tab"}
-TILDE_KEYS = {1: "home", 7: "home", 4: "end", 8: "end", 3: "delete", 5: "pageup", 6: "pagedown"}
-WHEEL = {64: "wheelup", 65: "wheeldown"}
-
-
-class Key(NamedTuple):
-    name: str  # "ctrl+a", "up" and so on; "text" for what is typed or pasted; empty if unknown.
-    text: str = ""
-
-
-def modified(name: str, modifiers: int) -> Key:
-    prefix = "".join(word for bit, word in ((4, "ctrl+"), (2, "alt+"), (1, "shift+")) if (modifiers - 1) & bit)
-    return Key(prefix + name if name else "")
-
-
-def key_of(token: str) -> Key:
-    if token[0] != "\x1b" or len(token) == 1:
-        first = ord(token[0])
-        if first in CONTROL_KEYS:
-            return Key(CONTROL_KEYS[first])
-        return Key("text", token) if first >= 32 else Key(f"ctrl+{chr(first + 96)}")
-    if len(token) == 2 or token[1] == "\x1b":
-        inner = key_of(token[1:])
-        return Key(f"alt+{inner.text or inner.name}")
-    if token.startswith("\x1b[["):  # A function key on the Linux console.
-        return Key("")
-    if token.startswith("\x1b[M") and len(token) == 6:  # A mouse report in the old encoding.
-        return Key(WHEEL.get(ord(token[3]) - 32, ""))
-    # Kitty ends a key's number with ":" and that of the same key on a Latin layout, so that Ctrl+C works on any.
-    fields = [field.rpartition(":")[2][:9] for field in token[2:-1].strip("<").split(";")]
-    first, modifiers, third = [*(int(field) if field.isdecimal() else 1 for field in fields), 1, 1][:3]
-    if token[2] == "<":
-        return Key(WHEEL.get(first, ""))
-    if token[-1] == "u" or (token[-1] == "~" and first == 27):  # Kitty's and xterm's forms for a key with modifiers.
-        point = first if token[-1] == "u" else third
-        character = chr(point) if 32 <= point < 0xD800 and point != 127 else ""
-        if character and not (modifiers - 1) & 6:
-            return Key("text", character)
-        return modified(NUMBERED_KEYS.get(point, character.lower()), modifiers)
-    return modified(TILDE_KEYS.get(first, "") if token[-1] == "~" else LETTER_KEYS.get(token[-1], ""), modifiers)
-
-
-class KeyDecoder:
-    """Bytes in, keys out. A sequence may be cut anywhere; only time can tell Esc from the start of one."""
-
-    def __init__(self) -> None:
-        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        self._pending = ""
-        self._paste: list[str] | None = None
-
-    @property
-    def wait_s(self) -> float | None:
-        """If something is unfinished: how long to wait for the rest, before feeding b"" to give up on it."""
-        if self._paste is not None:
-            return 5
-        if self._pending:
-            return 0.03 if len(self._pending) <= 2 else 0.5  # It may be a key by itself, or it cannot be.
+def column_widths(grid: list[list[Row]], width: int) -> list[int] | None:
+    """The widest columns give way first. None if there is no room for so many."""
+    wanted = [max(map(row_width, column)) for column in itertools.zip_longest(*grid, fillvalue=[])]
+    room = width - len(COLUMN_GAP) * (len(wanted) - 1)
+    if room < NARROWEST_COLUMN * len(wanted):
         return None
-
-    def feed(self, data: bytes) -> list[Key]:
-        text, keys, at = self._pending + self._decode(data), [], 0
-        while at < len(text) or (self._paste is not None and not data):
-            if self._paste is not None:
-                if (end := text.find(PASTE_END, at)) < 0 and data:
-                    end = max(at, len(text) - len(PASTE_END))  # The end marker may be cut in two.
-                    self._paste.append(text[at:end])
-                    at = end
-                    break
-                pasted = "".join(self._paste) + text[at : end if end >= 0 else None]
-                keys.append(Key("text", pasted.replace("\r\n", "\n").replace("\r", "\n")))
-                self._paste, at = None, end + len(PASTE_END) if end >= 0 else len(text)
-            elif data and text[at] == "\x1b" and re.compile(UNFINISHED).fullmatch(text, at):
-                break
-            elif token := re.compile(TOKEN).match(text, at):
-                at = token.end()
-                if token[0].endswith(PASTE_START):
-                    self._paste = []
-                else:
-                    keys.append(key_of(token[0]))
-        self._pending = text[at:]
-        return keys
+    cap = room
+    while sum(min(cap, each) for each in wanted) > room:
+        cap -= 1
+    return [max(1, min(cap, each)) for each in wanted]
 
 
-# --- Editor ---
+def table_rows(line: list[Row], widths: list[int], to_right: set[int]) -> list[Row]:
+    """One line of a table, which takes several rows if a cell wraps."""
+    rows = []
+    for parts in itertools.zip_longest(*map(wrap, line, widths), fillvalue=[]):
+        row: Row = []
+        for column, part in enumerate(map(clip, parts, widths)):
+            padding = (" " * (widths[column] - row_width(part)), PLAIN)
+            if column:
+                row.append((COLUMN_GAP, DIM))
+            if column in to_right:
+                row += [padding, *part]
+            else:
+                row += [*part, padding]
+        rows.append(row)
+    return rows
 
-REACH = 2000  # Only this many characters on each side of the cursor are laid out, whatever the draft's size.
+
+# --- The editor ---
+# A draft is one string and an offset into it. Each key is a *place*, such as the start of the word, and a verb: move,
+# delete or cut. Rows are derived when they are needed and only around the cursor, so a pasted megabyte costs a
+# keystroke no more than a word does.
+
+REACH = 2000  # How many characters on each side of the cursor are laid out.
+PROMPT_LEAD = " > "
+LEFT = UP = -1
+RIGHT = DOWN = 1
 # One picture for each control character, so that columns and offsets still agree.
-PICTURES = {n: 0x2400 + n for n in range(32) if n != 9} | dict.fromkeys(
-    (*range(127, 160), *range(0x2028, 0x202F), *range(0x2066, 0x206A)), 0xFFFD
-)
+PICTURES = {point: 0x2400 + point for point in range(32) if chr(point) != "\t"}
+PICTURES |= dict.fromkeys((*range(127, 160), *range(0x2028, 0x202F), *range(0x2066, 0x206A)), 0xFFFD)
 
 
 class Editor:
-    """A draft, a cursor, and the drafts that were sent before."""
+    """Owns a draft, a cursor, and the drafts that were sent before."""
 
-    def __init__(self, text: str = "") -> None:
-        self.text, self.cursor = text, len(text)
+    def __init__(self, text: str = "", masked: bool = False) -> None:
+        self.text = text
+        self.cursor = len(text)
         self.history: list[str] = []
+        self._masked = masked
         self._recalled = 0  # How far back in the history.
-        self._edited: dict[int, str] = {}  # What was in the editor when it moved on, by how far back that was.
+        self._set_aside: dict[int, str] = {}  # What was in the editor when it moved on, by how far back that was.
         self._cut = ""
-        self._after_cut: object = None  # The text and cursor that the last cut left.
-        self._width, self._top = 80, 0
+        self._after_cut: tuple[str, int] | None = None  # The text and cursor that the last cut left.
+        self._width = 80
+        self._top = 0  # The offset of the first row in view.
+
+    def press(self, key: Key) -> None:
+        if key.text:
+            self.insert(key.text)
+        elif key.name in EDITING_KEYS:
+            EDITING_KEYS[key.name](self)
 
     def set(self, text: str) -> None:
-        self.text, self.cursor = text, len(text)
+        self.text = text
+        self.cursor = len(text)
 
     def take(self) -> str:
         """Sending an earlier prompt brings back the draft that was set aside for it."""
-        text = self.text
-        if text.strip() and text not in self.history[-1:]:
-            self.history.append(text)
-        self.set(self._edited.get(0, "") if self._recalled else "")
-        self._recalled, self._edited = 0, {}
-        return text
+        taken = self.text
+        if taken not in self.history[-1:]:
+            self.history.append(taken)
+        self.set("")
+        if self._recalled:
+            self.set(self._set_aside[0])
+        self._recalled = 0
+        self._set_aside = {}
+        return taken
+
+    def give_back(self, text: str) -> None:
+        """It goes before whatever has been typed since."""
+        if text:
+            self.set(paragraphs([text, self.text]))
 
     def insert(self, text: str) -> None:
-        self.text = self.text[: self.cursor] + text + self.text[self.cursor :]
-        self.cursor += len(text)
+        self._replace(self.cursor, self.cursor, text)
 
     def move(self, to: int) -> None:
         self.cursor = to
 
     def delete(self, to: int) -> str:
         start, end = sorted((self.cursor, to))
-        deleted, self.text, self.cursor = self.text[start:end], self.text[:start] + self.text[end:], start
+        deleted = self.text[start:end]
+        self._replace(start, end, "")
         return deleted
 
     def cut(self, to: int) -> None:
         """Cuts in a row add up."""
-        earlier, backwards = self._cut if self._after_cut == (self.text, self.cursor) else "", to < self.cursor
-        if deleted := self.delete(to):
-            self._cut = deleted + earlier if backwards else earlier + deleted
-        self._after_cut = self.text, self.cursor
+        if to == self.cursor:
+            return
+        if self._after_cut != (self.text, self.cursor):
+            self._cut = ""
+        if to < self.cursor:
+            self._cut = self.delete(to) + self._cut
+        else:
+            self._cut += self.delete(to)
+        self._after_cut = (self.text, self.cursor)
+
+    def cut_all(self) -> None:
+        self.move(0)
+        self.cut(len(self.text))
 
     def yank(self) -> None:
         self.insert(self._cut)
 
+    def _replace(self, start: int, end: int, text: str) -> None:
+        self.text = self.text[:start] + text + self.text[end:]
+        self.cursor = start + len(text)
+
+    def before_cursor(self) -> str:
+        return self.text[max(0, self.cursor - REACH) : self.cursor]
+
     def character(self, step: int) -> int:
-        """The next place left (-1) or right (1). A combining mark goes with its letter."""
-        at = min(max(self.cursor + step, 0), len(self.text))
-        while 0 < at < len(self.text) and not cells(self.text[at]):
-            at += step
-        return at
+        """The next place to the left or right. A combining mark goes with its letter."""
+        place = min(max(self.cursor + step, 0), len(self.text))
+        while 0 < place < len(self.text) and not cells(self.text[place]):
+            place += step
+        return place
 
     def word(self, step: int, is_inside: Callable[[str], bool] = str.isalnum) -> int:
-        at, look = self.cursor, min(step, 0)  # Going left, the character that counts is the one before.
+        """The far edge of the next word: first past what is between words, and then past the word."""
+        place = self.cursor
+        look = min(step, 0)  # Going left, the character that counts is the one before.
         for inside in (False, True):
-            while 0 <= at + look < len(self.text) and is_inside(self.text[at + look]) == inside:
-                at += step
-        return at
+            while 0 <= place + look < len(self.text) and is_inside(self.text[place + look]) == inside:
+                place += step
+        return place
 
     def line_start(self) -> int:
         return self.text.rfind("\n", 0, self.cursor) + 1
 
     def line_end(self) -> int:
-        return end if (end := self.text.find("\n", self.cursor)) >= 0 else len(self.text)
+        end = self.text.find("\n", self.cursor)
+        if end < 0:
+            return len(self.text)
+        return end
 
     def vertical(self, step: int) -> None:
-        """A row up or down; past the first or last row, the history."""
+        """A row up or down. Past the first or last row is the history."""
         rows, here = self._rows()
-        if 0 <= here + step < len(rows):
-            start, end = rows[here + step]
-            if self.text[end : end + 1] not in ("", "\n"):  # The end of a wrapped row is the start of the next.
-                end -= 1
-            self.cursor = min(fit(self.text, start, width_of(self.text[rows[here][0] : self.cursor])), end)
-        elif 0 <= self._recalled - step <= len(self.history):
-            self._edited[self._recalled] = self.text
-            self._recalled -= step
-            self.set(self._edited[self._recalled] if self._recalled in self._edited else self.history[-self._recalled])
+        if not 0 <= here + step < len(rows):
+            self._recall(self._recalled - step)
+            return
+        column = width_of(self.text[rows[here][0] : self.cursor])
+        start, end = rows[here + step]
+        if self.text[end : end + 1] not in ("", "\n"):  # The end of a wrapped row is the start of the next.
+            end -= 1
+        self.cursor = min(fit(self.text, start, column), end)
+
+    def _recall(self, back: int) -> None:
+        if not 0 <= back <= len(self.history):
+            return
+        self._set_aside[self._recalled] = self.text
+        self._recalled = back
+        if back in self._set_aside:
+            self.set(self._set_aside[back])
+        else:
+            self.set(self.history[-back])
 
     def _rows(self) -> tuple[list[tuple[int, int]], int]:
         """The bounds of the rows around the cursor, and which of them it is on."""
         reach = max(0, self.cursor - REACH)
-        at = self.text.rfind("\n", 0, reach) + 1
-        at += (reach - at) // REACH * REACH  # In a very long line, start from a place that seldom moves.
+        offset = self.text.rfind("\n", 0, reach) + 1
+        offset += (reach - offset) // REACH * REACH  # In a very long line, start from a place that seldom moves.
         rows = []
-        for line in self.text[at : self.cursor + REACH].split("\n"):
-            rows += [(at + start, at + end) for start, end in row_bounds(line, self._width)]
-            at += len(line) + 1
-        return rows, sum(start <= self.cursor for start, _ in rows) - 1
+        for line in self.text[offset : self.cursor + REACH].split("\n"):
+            rows += [(offset + start, offset + end) for start, end in row_bounds(line, self._width)]
+            offset += len(line) + 1
+        here = sum(start <= self.cursor for start, _ in rows) - 1
+        return rows, here
 
-    def view(self, width: int, height: int, masked: bool = False) -> tuple[list[Row], tuple[int, int]]:
-        """The rows in view, and the cursor's row and column among them."""
-        self._width = max(1, width - 5)
+    def view(self, width: int, height: int) -> View:
+        self._width = max(1, width - len(PROMPT_LEAD) - 2)
         rows, here = self._rows()
-        top = sum(start < self._top for start, _ in rows)
-        top = max(0, here - height + 1, min(top, here, len(rows) - height))
+        top = sum(start < self._top for start, _ in rows)  # Where it was, unless that hides the cursor.
+        top = min(top, here, len(rows) - height)
+        top = max(top, here - height + 1, 0)
         self._top = rows[top][0]
+        shown = []
+        for start, end in rows[top : top + height]:
+            lead = PROMPT_LEAD if start == 0 else " " * len(PROMPT_LEAD)
+            shown.append([(lead, CYAN | BOLD), (self._shown(start, end), PLAIN)])
+        column = len(PROMPT_LEAD) + width_of(self._shown(rows[here][0], self.cursor))
+        return View(shown, here - top, column)
 
-        def shown(start: int, end: int) -> str:
-            text = self.text[start:end].translate(PICTURES).replace("\t", TAB).encode(errors="replace").decode()
-            return "•" * len(text) if masked else text
-
-        leads = (" > " if not start else "   " for start, _ in rows[top : top + height])
-        view = [[(lead, CYAN | BOLD), (shown(*bounds), PLAIN)] for lead, bounds in zip(leads, rows[top:], strict=False)]
-        return view, (here - top, 3 + width_of(shown(rows[here][0], self.cursor)))
+    def _shown(self, start: int, end: int) -> str:
+        text = well_formed(self.text[start:end].translate(PICTURES).replace("\t", INDENT))
+        if self._masked:
+            return "•" * len(text)
+        return text
 
 
-EDITING_KEYS: dict[str, Callable[[Editor], object]] = {
-    name: action
-    for names, action in {
-        "left ctrl+b": lambda e: e.move(e.character(-1)),
-        "right ctrl+f": lambda e: e.move(e.character(1)),
-        "alt+b alt+left ctrl+left": lambda e: e.move(e.word(-1)),
-        "alt+f alt+right ctrl+right": lambda e: e.move(e.word(1)),
-        "home ctrl+a": lambda e: e.move(e.line_start()),
-        "end ctrl+e": lambda e: e.move(e.line_end()),
-        "up ctrl+p": lambda e: e.vertical(-1),
-        "down ctrl+n": lambda e: e.vertical(1),
-        "backspace shift+backspace ctrl+h": lambda e: e.delete(e.character(-1)),
-        "delete ctrl+d": lambda e: e.delete(e.character(1)),
-        "ctrl+k": lambda e: e.cut(max(e.line_end(), e.character(1))),
-        "ctrl+u": lambda e: e.cut(min(e.line_start(), e.character(-1))),
-        "ctrl+w": lambda e: e.cut(e.word(-1, lambda character: not character.isspace())),
-        "alt+backspace ctrl+backspace": lambda e: e.cut(e.word(-1)),
-        "alt+d": lambda e: e.cut(e.word(1)),
-        "ctrl+y": Editor.yank,
-        "ctrl+j shift+enter": lambda e: e.insert("\n"),
-    }.items()
-    for name in names.split()
+EDITS: dict[str, Callable[[Editor], object]] = {
+    "left ctrl+b": lambda editor: editor.move(editor.character(LEFT)),
+    "right ctrl+f": lambda editor: editor.move(editor.character(RIGHT)),
+    "alt+b alt+left ctrl+left": lambda editor: editor.move(editor.word(LEFT)),
+    "alt+f alt+right ctrl+right": lambda editor: editor.move(editor.word(RIGHT)),
+    "home ctrl+a": lambda editor: editor.move(editor.line_start()),
+    "end ctrl+e": lambda editor: editor.move(editor.line_end()),
+    "up ctrl+p": lambda editor: editor.vertical(UP),
+    "down ctrl+n": lambda editor: editor.vertical(DOWN),
+    "backspace shift+backspace ctrl+h": lambda editor: editor.delete(editor.character(LEFT)),
+    "delete ctrl+d": lambda editor: editor.delete(editor.character(RIGHT)),
+    "ctrl+k": lambda editor: editor.cut(max(editor.line_end(), editor.character(RIGHT))),
+    "ctrl+u": lambda editor: editor.cut(min(editor.line_start(), editor.character(LEFT))),
+    "ctrl+w": lambda editor: editor.cut(editor.word(LEFT, lambda character: not character.isspace())),
+    "alt+backspace ctrl+backspace": lambda editor: editor.cut(editor.word(LEFT)),
+    "alt+d": lambda editor: editor.cut(editor.word(RIGHT)),
+    "ctrl+y": Editor.yank,
+    "ctrl+j shift+enter": lambda editor: editor.insert("\n"),
 }
+EDITING_KEYS = {name: edit for names, edit in EDITS.items() for name in names.split()}
 
 
-def edit(editor: Editor, key: Key) -> None:
-    if key.name == "text":
-        editor.insert(key.text)
-    elif key.name in EDITING_KEYS:
-        EDITING_KEYS[key.name](editor)
+def paragraphs(texts: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
-def path_completions(word: str, cwd: str) -> list[str]:
-    folder, slash, start = word.rpartition("/")
-    try:
-        with os.scandir(os.path.join(cwd, os.path.expanduser(folder + slash))) as files:
-            names = [f"{file.name}/" if file.is_dir() else file.name for file in files if file.name.startswith(start)]
-    except (OSError, ValueError):
-        return []
-    return sorted(folder + slash + name for name in names if start or not name.startswith("."))
+WORD_BREAK = r"[\s\"'`(@]"
+MAX_PATH_WORDS = 8
 
 
 def completions(before: str, cwd: str) -> tuple[str, list[str]]:
     """The path at the end of `before`, and what it could become. A name may hold spaces: the longest fit counts."""
-    for start in [0, *(found.end() for found in re.finditer(r"[\s\"'`(@]", before))][-8:]:
-        if options := path_completions(before[start:], cwd):
+    starts = [0, *(found.end() for found in re.finditer(WORD_BREAK, before))]
+    for start in starts[-MAX_PATH_WORDS:]:
+        options = path_completions(before[start:], cwd)
+        if options:
             return before[start:], options
     return "", []
 
 
+def path_completions(word: str, cwd: str) -> list[str]:
+    start = word.rpartition("/")[2]
+    folder = word.removesuffix(start)
+    options = []
+    with suppress(OSError, ValueError), os.scandir(os.path.join(cwd, os.path.expanduser(folder))) as files:
+        for file in files:
+            hidden = not start and file.name.startswith(".")
+            if file.name.startswith(start) and not hidden:
+                slash = "/" if file.is_dir() else ""
+                options.append(folder + file.name + slash)
+    return sorted(options)
+
+
+# --- Keys ---
+# mini reads the keyboard itself, because curses knows neither pastes nor the ways in which newer terminals report a key
+# with modifiers. A terminal sends one stream of bytes, in which Esc is both a key and the start of most others, and a
+# read may end anywhere. So the decoder holds back an unfinished sequence, and says how long to wait for the rest.
+
+ESC = "\x1b"
+PASTE_START = "\x1b[200~"
+PASTE_END = "\x1b[201~"
+TOKEN = (
+    r"(?s)\x1b\[M..."  # a mouse report in the old encoding
+    r"|\x1b\[\[."  # a function key on the Linux console
+    r"|\x1b?\x1b\[[0-?]*[ -/]*[@-~]"  # most keys; some terminals put Alt before them
+    r"|\x1bO[A-Za-z]"  # the same, in application mode
+    r"|\x1b[^\x1b]?"  # Alt and a character, or Esc
+    r"|[^\0-\x1f\x7f]+"  # text
+    r"|."  # a control character
+)
+UNFINISHED = r"(?s)\x1b\x1b?(\[[0-?]*[ -/]*|O|\[\[|\[M.{0,2})?"
+ESCAPE_WAIT_S = 0.03  # For what may be a key by itself.
+SEQUENCE_WAIT_S = 0.5  # For what cannot be.
+PASTE_WAIT_S = 5
+
+CONTROL_KEYS = {8: "backspace", 9: "tab", 13: "enter", 27: "escape", 127: "backspace"}
+KITTY_KEYPAD = ["enter", "", "", "left", "right", "up", "down", "pageup", "pagedown", "home", "end", "", "delete"]
+NUMBERED_KEYS = CONTROL_KEYS | dict(enumerate(KITTY_KEYPAD, 57414))
+LETTER_KEYS = {"A": "up", "B": "down", "C": "right", "D": "left", "H": "home", "F": "end", "Z": "shift+tab"}
+TILDE_KEYS = {1: "home", 3: "delete", 4: "end", 5: "pageup", 6: "pagedown", 7: "home", 8: "end"}
+WHEEL = {64: "wheelup", 65: "wheeldown"}
+SHIFT = 1
+ALT = 2
+CTRL = 4
+MODIFIERS = {CTRL: "ctrl+", ALT: "alt+", SHIFT: "shift+"}
+
+
+class Key(NamedTuple):
+    name: str  # "ctrl+a", "up" and so on; "text" or "paste"; empty if unknown.
+    text: str = ""
+
+
+class KeyDecoder:
+    """Bytes in, keys out. Owns what has come of an unfinished sequence or paste."""
+
+    def __init__(self) -> None:
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._pending = ""
+        self._paste: list[str] | None = None
+
+    def wait_s(self) -> float | None:
+        """If something is unfinished: how long to wait for the rest, before calling `give_up`."""
+        if self._paste is not None:
+            return PASTE_WAIT_S
+        if len(self._pending) > 2:
+            return SEQUENCE_WAIT_S
+        if self._pending:
+            return ESCAPE_WAIT_S
+        return None
+
+    def feed(self, data: bytes) -> list[Key]:
+        return self._split(self._pending + self._decode(data), more_may_come=True)
+
+    def give_up(self) -> list[Key]:
+        if self._paste is not None:
+            self._pending += PASTE_END
+        return self._split(self._pending, more_may_come=False)
+
+    def _split(self, text: str, more_may_come: bool) -> list[Key]:
+        keys = []
+        done = 0
+        while done < len(text):
+            if self._paste is not None:
+                end = text.find(PASTE_END, done)
+                if end < 0:
+                    safe = max(done, len(text) - len(PASTE_END))  # The end marker may be cut in two.
+                    self._paste.append(text[done:safe])
+                    done = safe
+                    break
+                keys.append(pasted("".join(self._paste) + text[done:end]))
+                self._paste = None
+                done = end + len(PASTE_END)
+            elif more_may_come and text[done] == ESC and re.compile(UNFINISHED).fullmatch(text, done):
+                break
+            else:
+                token = next(re.compile(TOKEN).finditer(text, done))[0]
+                done += len(token)
+                if token.endswith(PASTE_START):
+                    self._paste = []
+                else:
+                    keys.append(key_of(token))
+        self._pending = text[done:]
+        return keys
+
+
+def pasted(text: str) -> Key:
+    return Key("paste", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def key_of(token: str) -> Key:
+    if token == ESC or not token.startswith(ESC):
+        return plain_key(token)
+    if len(token) == 2 or token[1] == ESC:
+        inner = key_of(token[1:])
+        return Key(f"alt+{inner.text or inner.name}")
+    if token.startswith("\x1b[["):
+        return Key("")
+    if token.startswith("\x1b[M") and len(token) == 6:
+        return Key(WHEEL.get(ord(token[3]) - 32, ""))
+    first, second, third = numbers_in(token)
+    modifiers = second - 1
+    final = token[-1]
+    if token[2] == "<":
+        return Key(WHEEL.get(first, ""))
+    if final == "u":  # kitty's form for a key with modifiers,
+        return numbered_key(first, modifiers)
+    if final == "~" and first == 27:  # and xterm's.
+        return numbered_key(third, modifiers)
+    if final == "~":
+        return modified(TILDE_KEYS.get(first, ""), modifiers)
+    return modified(LETTER_KEYS.get(final, ""), modifiers)
+
+
+def plain_key(token: str) -> Key:
+    point = ord(token[0])
+    if point in CONTROL_KEYS:
+        return Key(CONTROL_KEYS[point])
+    if point < 32:
+        return Key(f"ctrl+{chr(point + 96)}")
+    return Key("text", token)
+
+
+def numbers_in(token: str) -> list[int]:
+    """A sequence's first three parameters. One that is left out is 1."""
+    numbers = [1, 1, 1]
+    for index, field in enumerate(token[2:-1].strip("<").split(";")[:3]):
+        # After ":", kitty gives the same key on a Latin layout, so that Ctrl+C works on any.
+        digits = field.rpartition(":")[2][:9]
+        if digits.isdecimal():
+            numbers[index] = int(digits)
+    return numbers
+
+
+def numbered_key(point: int, modifiers: int) -> Key:
+    if point in NUMBERED_KEYS:
+        return modified(NUMBERED_KEYS[point], modifiers)
+    if not 32 <= point < 0xD800:
+        return Key("")
+    if modifiers & (CTRL | ALT):
+        return modified(chr(point).lower(), modifiers)
+    return Key("text", chr(point))
+
+
+def modified(name: str, modifiers: int) -> Key:
+    if not name:
+        return Key("")
+    prefixes = [prefix for bit, prefix in MODIFIERS.items() if modifiers & bit]
+    return Key("".join(prefixes) + name)
+
+
 # --- Dialogs ---
+# A dialog takes the editor's place, and has an editor of its own. So nothing typed into one, such as a key, can reach
+# the draft or its history.
 
-DIALOG_CHOICES = 14  # In view at once: the thirteen ways to log in fit.
+MENU_ROWS = 14  # The thirteen ways to log in fit.
+MENU_MIN_WIDTH = 50
+MENU_STEPS = {"up": UP, "ctrl+p": UP, "down": DOWN, "ctrl+n": DOWN, "tab": DOWN}
 
 
-class Dialog:
-    """A question in the editor's place: a list that typing filters, or with no `choices`, a line of text.
+class Dialog(Generic[T]):
+    """By itself it asks nothing: its title says what is being waited for."""
 
-    It has an editor of its own, so nothing typed here reaches the draft or its history.
-    """
+    def __init__(self, title: str, secret: bool = False) -> None:
+        self.title = title
+        self.editor = Editor(masked=secret)
+        self.answer: Future[T] = Future()
 
-    def __init__(self, title: str, choices: Callable[[str], list[Choice]] | None = None, secret: bool = False) -> None:
-        self.title, self.secret = title, secret
-        self.editor = Editor()
-        self.answer: Future[Any] = Future()
+    def press(self, key: Key) -> None:
+        pass
+
+    def rows(self, width: int, height: int) -> list[Row]:
+        return []
+
+
+class TextDialog(Dialog[str]):
+    def press(self, key: Key) -> None:
+        if key.name == "enter":
+            self.answer.resolve(self.editor.text)
+        else:
+            self.editor.press(key)
+
+
+class Choice(NamedTuple, Generic[T]):
+    label: str
+    note: str
+    value: T
+
+
+class Menu(Dialog[T]):
+    """A list that typing filters. `choices` is given what is typed, and asked each time, since a list may grow."""
+
+    def __init__(self, title: str, choices: Callable[[str], Sequence[Choice[T]]]) -> None:
+        super().__init__(title)
         self._choices = choices
         self._selected = 0
 
-    def matches(self) -> list[Choice]:
-        words = self.editor.text.lower().split()
-        choices = self._choices(self.editor.text.strip()) if self._choices else []
-        return [choice for choice in choices if all(word in f"{choice[0]} {choice[1]}".lower() for word in words)]
-
     def press(self, key: Key) -> None:
-        steps = {"up": -1, "ctrl+p": -1, "down": 1, "ctrl+n": 1, "tab": 1}
-        matches = self.matches()
-        if key.name == "enter" and not self._choices:
-            self.answer.resolve(self.editor.text)
-        elif key.name == "enter" and matches:
-            self.answer.resolve(matches[self._selected % len(matches)][2])
-        elif key.name in steps:
-            self._selected += steps[key.name]
+        if key.name == "enter":
+            matches = self._matches()
+            if matches:
+                self.answer.resolve(matches[self._selected % len(matches)].value)
+        elif key.name in MENU_STEPS:
+            self._selected += MENU_STEPS[key.name]
         else:
-            edit(self.editor, key)
+            self.editor.press(key)
             self._selected = 0
 
     def rows(self, width: int, height: int) -> list[Row]:
-        matches, height = self.matches(), min(height, DIALOG_CHOICES)
-        selected = self._selected % max(1, len(matches))
+        height = min(height, MENU_ROWS)
+        matches = self._matches()
+        if not matches:
+            return layout(Piece(one_row, "nothing matches", DIM, "  "), width)[:height]
+        selected = self._selected % len(matches)
         top = max(0, min(selected - height // 2, len(matches) - height))
-        pieces = [
-            Piece(one_row, label, CYAN | BOLD if n == selected else PLAIN, "› " if n == selected else "  ", CYAN, note)
-            for n, (label, note, _) in enumerate(matches[top : top + height], top)
-        ]
-        if self._choices and not matches and height > 0:
-            pieces = [Piece(one_row, "nothing matches", DIM, "  ")]
+        pieces = []
+        for index, choice in enumerate(matches[top : top + height], top):
+            if index == selected:
+                pieces.append(Piece(one_row, choice.label, CYAN | BOLD, "› ", CYAN, choice.note))
+            else:
+                pieces.append(Piece(one_row, choice.label, PLAIN, "  ", CYAN, choice.note))
         widest = max((width_of(piece.text) + width_of(piece.note) for piece in pieces), default=0)
-        return [row for piece in pieces for row in layout(piece, min(width, max(50, widest + 10)))]
+        return rows_of(pieces, min(width, max(MENU_MIN_WIDTH, widest + 10)))
+
+    def _matches(self) -> Sequence[Choice[T]]:
+        matches = self._choices(self.editor.text.strip())
+        for word in self.editor.text.lower().split():
+            matches = [choice for choice in matches if word in choice.label.lower() or word in choice.note.lower()]
+        return matches
 
 
-def model_choices(snapshot: Snapshot, typed: str) -> list[Choice]:
-    """The current model first. Any model can be named, as PROVIDER/ID, even if no list has it."""
-    current, choices = snapshot["lane"]["configuration"]["model"], []
-    for model in snapshot["models"]["models"]:
-        ref = {"provider": model["provider"], "modelId": model["modelId"]}
-        size = round_figure(model["contextWindow"])
-        choices.append((f"{ref['provider']}/{ref['modelId']}", f"current · {size}" if ref == current else size, ref))
-    choices.sort(key=lambda choice: (choice[0] != typed, choice[2] != current))
-    provider, _, name = typed.partition("/")
-    known = any(account["id"] == provider for account in snapshot["models"]["accounts"])
-    if known and name and " " not in name and all(typed != label for label, _, _ in choices):
-        choices.append((typed, "not listed", {"provider": provider, "modelId": name}))
+def menu_of(title: str, choices: Sequence[Choice[T]]) -> Menu[T]:
+    return Menu(title, lambda typed: choices)
+
+
+def model_choices(snapshot: Snapshot, typed: str) -> list[Choice[ModelRef]]:
+    """The current model comes first. Any model can be named, as PROVIDER/ID, even if no list has it."""
+    current = snapshot["lane"]["configuration"]["model"]
+    choices = []
+    for listed in snapshot["models"]["models"]:
+        model: ModelRef = {"provider": listed["provider"], "modelId": listed["modelId"]}
+        note = round_figure(listed["contextWindow"])
+        if model == current:
+            note = f"current · {note}"
+        choices.append(Choice(f"{model['provider']}/{model['modelId']}", note, model))
+    choices.sort(key=lambda choice: (choice.label != typed, choice.value != current))
+    named = named_model(typed)
+    providers = [account["id"] for account in snapshot["models"]["accounts"]]
+    if named and named["provider"] in providers and all(choice.label != typed for choice in choices):
+        choices.append(Choice(typed, "not listed", named))
     return choices
 
 
-def login_choice(account: Json) -> Choice:
-    way = "local server" if account["local"] else "in the browser" if account["authType"] == "oauth" else "API key"
-    state = f"✓ {account.get('source', 'set up')} · " if account["configured"] else ""
-    return account["name"], state + way, account
+def named_model(typed: str) -> ModelRef | None:
+    provider, _, model_id = typed.partition("/")
+    if provider and model_id and len(typed.split()) == 1:
+        return {"provider": provider, "modelId": model_id}
+    return None
 
 
-def rewind_choices(transcript: list[Entry]) -> list[Choice]:
-    choices: list[Choice] = []
-    for entry in reversed(transcript):
+def login_choice(account: Account) -> Choice[Account]:
+    note = "API key"
+    if account["local"]:
+        note = "local server"
+    elif account["authType"] == "oauth":
+        note = "in the browser"
+    if account["configured"]:
+        note = f"✓ {account.get('source', 'set up')} · {note}"
+    return Choice(account["name"], note, account)
+
+
+def rewind_choices(branch: list[Entry]) -> list[Choice[tuple[int, str]]]:
+    """Each prompt, newest first, with its index in the branch and its text."""
+    choices = []
+    for index, entry in enumerate(branch):
         if entry["type"] == "compaction":
-            choices.append(("(before the compaction)", "", entry))
-        elif entry["message"]["role"] == "user":
-            choices.append((text_of(entry["message"])[:500], "", entry))
-    return choices
+            choices.append(Choice("(before the compaction)", "", (index, "")))
+        elif is_prompt(entry["message"]):
+            prompt = text_of(entry["message"])
+            choices.append(Choice(prompt[:500], "", (index, prompt)))
+    return choices[::-1]
 
 
-# --- Screen ---
+# --- Cells ---
+# A terminal is a grid of cells, and a character may take none, one or two of them. Everything that is drawn is measured
+# here, and everything from outside is first made harmless here: a model's text must not be able to drive the terminal.
 
 
-def status_of(operation: Operation | None, now: int) -> Span:
-    if not operation:
-        return "", DIM
-    if operation["status"] == "aborting":
-        return "aborting", YELLOW
-    if retry := operation.get("retry"):
-        wait = duration(retry["nextAttemptAt"] - now + 999)
-        return f"retry {retry['attempt']} of {retry['maxAttempts']} in {wait} · esc aborts", YELLOW
-    doing = "compacting" if operation["kind"] == "compaction" or operation.get("compacting") else "working"
-    status = f"{doing} {duration(now - operation['startedAt'])} · esc aborts"
-    return f"resumed · {status}" if "resumed" in operation else status, CYAN
+@functools.lru_cache(1024)
+def layout(piece: Piece, width: int) -> list[Row]:
+    """A piece's rows, with a margin of one cell on each side."""
+    lead = piece.lead[: width // 2]
+    indent = " " * width_of(lead)
+    if lead.strip() == "│":  # A quotation's bar goes all the way down.
+        indent = lead
+    rows = []
+    for row in piece.draw(piece, max(1, width - width_of(lead) - 2)):
+        rows.append(clip([(f" {lead}", piece.lead_style), *row], width))
+        lead = indent
+    return rows
 
 
-def rule(width: int, label: Span = ("", DIM), right: str = "") -> Row:
-    left = [(" ─", DIM), (f" {visible(label[0])} " if label[0] else "", label[1])]
-    return [*left, ("─" * (width - 1 - row_width(left) - len(right)) + right, DIM)]
+def rows_of(pieces: Iterable[Piece], width: int) -> list[Row]:
+    return [row for piece in pieces for row in layout(piece, width)]
 
 
-def footer(snapshot: Snapshot, context: int, width: int) -> Row:
-    """In a narrow window the directory gives way first, and the model last."""
-    chosen, usage = snapshot["lane"]["configuration"], snapshot["lane"]["stats"]["usage"]
-    ref = chosen["model"]
-    listed = (
-        m for m in snapshot["models"]["models"] if (m["provider"], m["modelId"]) == (ref["provider"], ref["modelId"])
-    )
-    window = next((model["contextWindow"] for model in listed), 0)
-    level = "thinking off" if chosen["thinkingLevel"] == "off" else chosen["thinkingLevel"]
-    sent = sum(usage.get(name, 0) for name in ("input", "cacheRead", "cacheWrite"))
-    facts = [
-        (visible(ref["modelId"]) or "no model: /login", PLAIN),
-        (f" · {visible(str(level))}   " if ref["modelId"] else "   ", DIM),
-        (f"context {context / window:.0%}", YELLOW if context > 0.7 * window else DIM)
-        if window
-        else (f"context {round_figure(context)} tokens", DIM),
-        (f"   ↑{round_figure(sent)} ↓{round_figure(usage.get('output', 0))}", DIM),
-    ]
-    home, cwd = os.environ.get("HOME", "").rstrip("/"), snapshot["cwd"]
-    cwd = visible("~" + cwd[len(home) :] if home and f"{cwd}/".startswith(f"{home}/") else cwd)
-    room = width - row_width(facts) - 5
-    return [(f" {shorten(cwd[::-1], room)[::-1]}   " if room > 3 else " ", DIM), *facts]
+def wrapped(piece: Piece, width: int) -> list[Row]:
+    return wrap([(visible(piece.text), piece.style)], width)
 
 
-class Screen:
-    """All the local state, and the function from it and a snapshot to rows."""
-
-    def __init__(self) -> None:
-        self.transcript, self.editor = Transcript(), Editor()
-        self.dialog: Dialog | None = None
-        self.hint = ""  # One line above the editor, until the next key.
-        self.unsent: dict[str, str] = {}  # Input that the worker has not acknowledged, by entry id.
-        self.connected = False
-        self.scroll = 0  # Rows to move at the next frame.
-        self._context: tuple[str | None, int] = None, 0
-
-    def compose(self, snapshot: Snapshot, width: int, height: int, now: int) -> tuple[list[Row], tuple[int, int]]:
-        """Every row of the window, and where the cursor is."""
-        lane, dialog = snapshot["lane"], self.dialog
-        editor = dialog.editor if dialog else self.editor
-        typed, (row, column) = editor.view(width, max(1, height // 3), masked=bool(dialog and dialog.secret))
-        if self._context[0] != lane["tipId"]:
-            self._context = lane["tipId"], context_tokens(lane["transcript"])
-        below = dialog.rows(width, max(0, height - len(typed) - 6)) if dialog else []
-        below += [rule(width), footer(snapshot, self._context[1], width)] if height >= 6 else []
-        waiting = self._waiting(lane, width)[: max(0, height // 3 - 1)]
-        room = max(0, height - len(waiting) - len(typed) - len(below) - 1)
-        above = self.transcript.view(lane, width, room, self.scroll, now)
-        self.scroll = 0
-        label = status_of(lane["operation"], now) if self.connected else ("reconnecting", YELLOW)
-        label = (f"{dialog.title} · esc cancels", BOLD) if dialog else label
-        above += [[]] * (room - len(above)) + waiting
-        above += [rule(width, label, " more below · pgdn ─" if self.transcript.anchor else "")] if height > 1 else []
-        rest = [clip(each, width) for each in (*above[room:], *typed, *below)]
-        return (above[:room] + rest)[:height], (len(above) + row, min(column, width - 1))
-
-    def forget_layout(self) -> None:
-        """For a new snapshot, which may have entries before those seen so far."""
-        self.transcript.cache.clear()
-        self._context = None, 0
-
-    def _waiting(self, lane: LaneState, width: int) -> list[Row]:
-        kinds = {"steer": "[steer] ", "followUp": "[follow-up] "}
-        texts = [(kinds[queued["kind"]], text_of(queued["message"])) for queued in lane["queues"][:5]]
-        if len(lane["queues"]) > 5:
-            texts.append(("… ", f"{len(lane['queues']) - 5} more"))
-        texts += [("[sending] ", text) for text in self.unsent.values() if not self.connected]
-        pieces = [Piece(one_row, text[:500], DIM, lead, YELLOW) for lead, text in texts]
-        if self.hint:
-            pieces.append(Piece(one_row, self.hint, DIM))
-        return [row for piece in pieces for row in layout(piece, width)]
+def one_row(piece: Piece, width: int) -> list[Row]:
+    note = shorten(visible(piece.note), width // 2)
+    text = visible(piece.text[: 4 * width + 100])  # Enough to fill the row, even if much of it takes no cell.
+    return [with_note([(shorten(text, room_beside(note, width)), piece.style)], note, width)]
 
 
-# --- Terminal ---
+def no_rows(piece: Piece, width: int) -> list[Row]:
+    return []
 
-# Bracketed paste, and the mouse for its wheel. Then two ways to ask that Shift+Enter differ from Enter.
-MODES = {"on": "\x1b[?2004h\x1b[?1000h\x1b[?1006h", "off": "\x1b[?1006l\x1b[?1000l\x1b[?2004l"}
-KEY_MODES = {"on": "\x1b[>5u\x1b[>4;2m", "off": "\x1b[>4m\x1b[<u"}
+
+BLANK = Piece(wrapped)
+NOTHING = Piece(no_rows)
+
+
+def room_beside(note: str, width: int) -> int:
+    if note:
+        return width - width_of(note) - 2
+    return width
+
+
+def with_note(row: Row, note: str, width: int) -> Row:
+    if not note:
+        return row
+    padding = " " * (width - row_width(row) - width_of(note))
+    return [*row, (padding, PLAIN), (note, DIM)]
+
+
+def plain_pieces(text: str, style: int = PLAIN, lead: str = "", lead_style: int = PLAIN) -> list[Piece]:
+    pieces = []
+    start = 0
+    while start < len(text):
+        line, start = line_at(text, start)
+        pieces.append(Piece(wrapped, line, style, lead, lead_style))
+        lead = " " * len(lead)
+    return pieces
+
+
+def line_at(text: str, start: int) -> tuple[str, int]:
+    """The line at `start`, or as much of it as a piece holds, and where the next begins."""
+    limit = start + PIECE_CHARACTERS
+    newline = text.find("\n", start, limit)
+    if newline >= 0:
+        return text[start:newline].removesuffix("\r"), newline + 1
+    if len(text) <= limit:
+        return text[start:], len(text)
+    space = text.rfind(" ", limit - 200, limit)
+    if space >= 0:
+        limit = space + 1
+    return text[start:limit], limit
+
+
+def visible(text: str) -> str:
+    """One line that is safe to draw."""
+    if text.isprintable():
+        return text
+    text = well_formed(printable(text).expandtabs(len(INDENT)))
+    return text.replace("\n", " ").replace("\u2028", " ").replace("\u2029", " ")
+
+
+def well_formed(text: str) -> str:
+    """With no lone surrogate, which JSON and file names can hold and UTF-8 cannot."""
+    return text.encode(errors="replace").decode()
+
+
+@functools.lru_cache(4096)
+def cells(character: str) -> int:
+    if character == "\t":
+        return len(INDENT)
+    if character == "\xad":  # Terminals show a soft hyphen.
+        return 1
+    if unicodedata.category(character) in ("Mn", "Me", "Cf"):
+        return 0
+    if "\u1160" <= character <= "\u11ff":  # The later parts of a Korean syllable.
+        return 0
+    if unicodedata.east_asian_width(character) in ("W", "F"):
+        return 2
+    return 1
+
+
+def is_one_cell_each(text: str) -> bool:
+    return text.isascii() and "\t" not in text
+
+
+@functools.lru_cache(1024)
+def width_of(text: str) -> int:
+    if is_one_cell_each(text):
+        return len(text)
+    return sum(map(cells, text))
+
+
+def row_width(row: Row) -> int:
+    return sum(width_of(text) for text, _ in row)
+
+
+def fit(text: str, start: int, width: int) -> int:
+    """Where the longest run from `start` that fits in `width` cells ends."""
+    width = max(0, width)
+    if is_one_cell_each(text[start : start + width + 1]):
+        return min(len(text), start + width)
+    for end in range(start, len(text)):
+        width -= cells(text[end])
+        if width < 0:
+            return end
+    return len(text)
+
+
+def row_bounds(text: str, width: int, at_spaces: bool = True) -> list[tuple[int, int]]:
+    """Cut a line into rows. The space at a break stays with the row before, and may hang over its edge."""
+    bounds: list[tuple[int, int]] = []
+    start = 0
+    while True:
+        end = max(fit(text, start, width), start + 1)
+        if at_spaces and end < len(text) and cells(text[end]) < 2:  # Chinese and Japanese break anywhere.
+            space = text.rfind(" ", start, end + 1)
+            if space > start:
+                end = space + 1
+        if end >= len(text):
+            return [*bounds, (start, len(text))]
+        bounds.append((start, end))
+        start = end
+
+
+def wrap(spans: Row, width: int, at_spaces: bool = True) -> list[Row]:
+    rows = []
+    unplaced = spans[::-1]
+    for start, end in row_bounds("".join(text for text, _ in spans), width, at_spaces):
+        row = []
+        wanted = end - start
+        while wanted > 0:
+            text, style = unplaced.pop()
+            if len(text) > wanted:
+                unplaced.append((text[wanted:], style))
+            row.append((text[:wanted], style))
+            wanted -= len(text)
+        rows.append(row)
+    return rows
+
+
+def clip(row: Row, width: int) -> Row:
+    if row_width(row) <= width:
+        return row
+    clipped = []
+    for text, style in row:
+        kept = text[: fit(text, 0, width)]
+        clipped.append((kept, style))
+        if kept != text:
+            break
+        width -= width_of(kept)
+    return clipped
+
+
+def shorten(text: str, width: int) -> str:
+    if fit(text, 0, width) == len(text):
+        return text
+    return text[: fit(text, 0, width - 1)] + "…"
+
+
+def take(limit: int, items: Iterable[T]) -> list[T]:
+    return list(itertools.islice(items, limit))
+
+
+def count(number: int, noun: str) -> str:
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number} {noun}s"
+
+
+def duration(milliseconds: int) -> str:
+    minutes, seconds = divmod(max(0, milliseconds) // 1000, 60)
+    if minutes:
+        return f"{minutes} min {seconds} s"
+    return f"{seconds} s"
+
+
+def round_figure(number: int) -> str:
+    for size, unit in ((1_000_000, "M"), (1000, "k")):
+        if number >= 10 * size:
+            return f"{number / size:.0f}{unit}"
+        if number >= size:
+            return f"{number / size:.1f}{unit}"
+    return str(number)
+
+
+# --- The terminal ---
+# The only code that touches the device. It sets modes that would make a shell unusable, so every way of leaving, even
+# for a moment, goes through `close`. The device may vanish at any time; writing then does nothing, and it is reading
+# that reports the hangup.
+
+STDIN = 0
+STDOUT = 1
+MODES_ON = "\x1b[?2004h\x1b[?1000h\x1b[?1006h"  # Bracketed paste, and the mouse for its wheel.
+MODES_OFF = "\x1b[?1006l\x1b[?1000l\x1b[?2004l"
+KEY_MODES_ON = "\x1b[>5u\x1b[>4;2m"  # kitty's and xterm's ways to ask that Shift+Enter differ from Enter.
+KEY_MODES_OFF = "\x1b[>4m\x1b[<u"
 MID_TONES = {RED: 167, GREEN: 35, YELLOW: 172, BLUE: 32, MAGENTA: 134, CYAN: 31}  # Legible on dark and on light.
+CLIPBOARD_PROGRAMS = (["pbcopy"], ["wl-copy"], ["xclip", "-selection", "clipboard"])
+
+
+class Terminal:
+    """Owns curses, the terminal's modes and its keyboard."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.is_ours = False  # And not the shell's, or another program's.
+        self._loop = loop
+        self._keyboard: Keyboard | None = None
+        self._has_key_modes = not os.environ.get("TERM", "").startswith(("vt", "linux"))
+        self._window = start_curses()
+        self._attributes = curses_attributes(start_colours())
+        self._drawn: list[Row] = []
+        self._take()
+
+    def listen(self, on_key: Callable[[Key], None], on_hangup: Callable[[], None]) -> None:
+        self._keyboard = Keyboard(self._loop, on_key, on_hangup)
+        self._keyboard.start()
+
+    def size(self) -> tuple[int, int]:
+        height, width = self._window.getmaxyx()
+        return width, height
+
+    def resize(self) -> None:
+        """It also makes the next `draw` repaint everything."""
+        if not self.is_ours:
+            return
+        with suppress(OSError, curses.error):
+            columns, lines = os.get_terminal_size(STDOUT)
+            curses.resize_term(lines or 24, columns or 80)
+        self._window.clear()
+        self._drawn = []
+
+    def draw(self, frame: View) -> None:
+        for y, row in enumerate(frame.rows):
+            if y >= len(self._drawn) or row != self._drawn[y]:
+                self._draw_row(y, row)
+        self._drawn = frame.rows
+        with suppress(curses.error):
+            self._window.move(frame.y, frame.x)
+        with suppress(curses.error):
+            self._window.refresh()
+
+    def _draw_row(self, y: int, row: Row) -> None:
+        with suppress(curses.error, UnicodeError):  # curses reports the bottom right cell, having drawn it.
+            self._window.move(y, 0)
+            self._window.clrtoeol()
+            for text, style in row:
+                self._window.addstr(text, self._attributes[style])
+
+    def write(self, text: str) -> None:
+        data = text.encode(errors="replace")
+        with suppress(OSError):
+            while data:
+                data = data[os.write(STDOUT, data) :]
+
+    def copy(self, text: str) -> None:
+        """By OSC 52, which works over ssh, and by a clipboard program for terminals that lack it."""
+        import base64
+        from subprocess import DEVNULL, SubprocessError, run
+
+        data = text.encode(errors="replace")
+        self.write(f"\x1b]52;c;{base64.b64encode(data).decode()}\a")
+        for program in CLIPBOARD_PROGRAMS:
+            with suppress(OSError, SubprocessError):
+                run(program, input=data, stdout=DEVNULL, stderr=DEVNULL, timeout=2, check=True)
+                return
+
+    async def run(self, program: str, *arguments: str) -> None:
+        """Lend the terminal to a program that the user chose. The loop goes on, so the replica keeps up meanwhile."""
+        import subprocess
+
+        with self.lent():
+            process = subprocess.Popen(["/bin/sh", "-c", f'{program} "$@"', "sh", *arguments])
+            try:
+                await self._loop.in_thread(process.wait)
+            finally:
+                process.terminate()  # If mini is ending, the program must not be left to fight the shell for keys.
+        if process.returncode:
+            raise Failure(f"{program} exited with status {process.returncode}.")
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Give up the terminal for a while, and the signals that its keys send."""
+        self.close()
+        handlers = {signal.SIGTSTP: signal.signal(signal.SIGTSTP, signal.SIG_DFL)}
+        for number in (signal.SIGINT, signal.SIGQUIT):
+            handlers[number] = signal.signal(number, lambda *_: None)  # SIG_IGN would be inherited.
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+            self._take()
+
+    def close(self) -> None:
+        if not self.is_ours:
+            return
+        self.is_ours = False
+        if self._keyboard:
+            self._keyboard.stop()
+        self.write(MODES_OFF)
+        if self._has_key_modes:
+            self.write(KEY_MODES_OFF)
+        with suppress(curses.error):
+            curses.endwin()
+
+    def _take(self) -> None:
+        self.is_ours = True
+        with suppress(curses.error):
+            self._window.refresh()
+            curses.reset_prog_mode()
+        self.write(MODES_ON)
+        if self._has_key_modes:
+            self.write(KEY_MODES_ON)
+        if self._keyboard:
+            self._keyboard.start()
+        self.resize()
+
+
+class Keyboard:
+    """Owns the reading of stdin, and the timer that tells Esc from the start of a sequence."""
+
+    def __init__(self, loop: Loop, on_key: Callable[[Key], None], on_hangup: Callable[[], None]) -> None:
+        self._loop = loop
+        self._on_key = on_key
+        self._on_hangup = on_hangup
+        self._decoder = KeyDecoder()
+        self._timer: Timer | None = None
+        self._listening = False
+
+    def start(self) -> None:
+        self._listening = True
+        self._loop.watch(STDIN, self._read)
+
+    def stop(self) -> None:
+        self._listening = False
+        self._loop.unwatch(STDIN)
+
+    def _read(self) -> None:
+        try:
+            data = os.read(STDIN, 1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self.stop()
+            self._on_hangup()
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._deliver(self._decoder.feed(data))
+        wait_s = self._decoder.wait_s()
+        if wait_s:
+            self._timer = self._loop.later(wait_s, lambda: self._deliver(self._decoder.give_up()))
+
+    def _deliver(self, keys: list[Key]) -> None:
+        for key in keys:
+            if self._listening:  # An earlier key may have given the terminal away.
+                self._on_key(key)
+
+
+def start_curses() -> curses.window:
+    for name in ("", "C.UTF-8", "en_US.UTF-8"):  # curses needs a UTF-8 locale to measure characters.
+        with suppress(locale.Error):
+            locale.setlocale(locale.LC_CTYPE, name)
+        if locale.nl_langinfo(locale.CODESET) == "UTF-8":
+            break
+    window = open_window()
+    window.encoding = locale.nl_langinfo(locale.CODESET)
+    window.idlok(True)  # Scroll the terminal, rather than redraw every row.
+    curses.raw()
+    curses.noecho()
+    curses.nonl()
+    curses.typeahead(-1)  # mini reads the input, so curses must not wait for it to be drained.
+    curses.endwin()  # Until it has been left and resumed once, ncurses makes a write for every cursor movement.
+    return window
+
+
+def open_window() -> curses.window:
+    own = os.environ.get("TERM", "")
+    names = [own, "xterm-256color", "xterm", "vt100"]  # Over ssh, the box may not know a new terminal.
+    if own in ("", "dumb", "unknown"):
+        names[0] = "vt100"
+    for name in names:
+        with suppress(curses.error):
+            curses.setupterm(name, STDOUT)
+            os.environ["TERM"] = name
+            window = curses.initscr()
+            os.environ["TERM"] = own
+            return window
+    raise Failure(f"There is no terminfo entry for TERM={own}, nor for xterm. Install ncurses-base, or use -p.")
+
+
+def start_colours() -> bool:
+    if not curses.has_colors() or os.environ.get("NO_COLOR"):
+        return False
+    try:
+        curses.start_color()
+        curses.use_default_colors()
+        for colour, tone in MID_TONES.items():
+            shade = tone if curses.COLORS >= 256 else colour
+            curses.init_pair(colour, shade, -1)
+    except curses.error:
+        return False
+    return True
 
 
 def curses_attributes(coloured: bool) -> list[int]:
     """Indexed by style: each attribute's bit doubles the table."""
-    attributes = [curses.color_pair(colour) if coloured else 0 for colour in range(COLOUR + 1)]
+    attributes = [0] * (COLOUR_BITS + 1)
+    if coloured:
+        attributes = [curses.color_pair(colour) for colour in range(COLOUR_BITS + 1)]
     italic = getattr(curses, "A_ITALIC", 0)  # The ncurses of macOS has none.
     for flag in (curses.A_BOLD, curses.A_DIM, italic, curses.A_UNDERLINE):
         attributes += [attribute | flag for attribute in attributes]
     return attributes
 
 
-class Terminal:
-    """Owns curses and the terminal's modes."""
-
-    def __init__(self) -> None:
-        for name in ("", "C.UTF-8", "en_US.UTF-8"):  # curses needs a UTF-8 locale to measure characters.
-            with suppress(locale.Error):
-                locale.setlocale(locale.LC_CTYPE, name)
-            if locale.nl_langinfo(locale.CODESET) == "UTF-8":
-                break
-        self._simple = os.environ.get("TERM", "").startswith(("vt", "linux"))
-        self._window = self._start_curses()
-        self._window.encoding = locale.nl_langinfo(locale.CODESET)
-        self._window.idlok(True)  # Scroll the terminal, rather than redraw every row.
-        curses.raw()
-        curses.noecho()
-        curses.nonl()
-        curses.typeahead(-1)  # mini reads the input, so curses must not wait for it to be drained.
-        curses.endwin()  # Until it has been left and resumed once, ncurses makes a write for every cursor movement.
-        coloured = curses.has_colors() and not os.environ.get("NO_COLOR")
-        if coloured:
-            curses.start_color()
-            try:
-                curses.use_default_colors()
-                for colour, tone in MID_TONES.items():
-                    curses.init_pair(colour, tone if curses.COLORS >= 256 else colour, -1)
-            except curses.error:
-                coloured = False
-        self._attributes = curses_attributes(coloured)
-        self._shown: list[Row] = []
-        self.retake()
-
-    @staticmethod
-    def _start_curses() -> curses.window:
-        own = os.environ.get("TERM", "")
-        first = "vt100" if own in ("", "dumb", "unknown") else own
-        for name in (first, "xterm-256color", "xterm", "vt100"):  # Over ssh, the box may not know a new terminal.
-            with suppress(curses.error):
-                curses.setupterm(name, 1)
-                os.environ["TERM"] = name
-                window = curses.initscr()
-                os.environ["TERM"] = own
-                return window
-        raise Failure(f"There is no terminfo entry for TERM={own}, nor for xterm. Install ncurses-base, or use -p.")
-
-    def write(self, text: str) -> None:
-        with suppress(OSError):  # The terminal may be gone.
-            sys.stdout.write(text)
-            sys.stdout.flush()
-
-    def copy(self, text: str) -> None:
-        """By OSC 52, which works over ssh, and by a clipboard program for terminals that lack it."""
-        import base64
-        import subprocess
-
-        self.write(f"\x1b]52;c;{base64.b64encode(text.encode()).decode()}\a")
-        for command in (["pbcopy"], ["wl-copy"], ["xclip", "-selection", "clipboard"]):
-            with suppress(OSError, subprocess.SubprocessError):
-                quiet: Json = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-                subprocess.run(command, input=text.encode(), timeout=2, check=True, **quiet)
-                return
-
-    def _set_modes(self, state: str) -> None:
-        self.write(MODES[state] + ("" if self._simple else KEY_MODES[state]))
-
-    def resize(self) -> None:
-        """Also repaints everything at the next `draw`."""
-        with suppress(OSError, curses.error):
-            columns, lines = os.get_terminal_size(1)
-            curses.resize_term(lines or 24, columns or 80)
-        self.height, self.width = self._window.getmaxyx()
-        self._window.clear()
-        self._shown = []
-
-    def draw(self, rows: list[Row], cursor: tuple[int, int]) -> None:
-        window = self._window
-        for y, row in enumerate(rows):
-            if y < len(self._shown) and row == self._shown[y]:
-                continue
-            with suppress(curses.error, UnicodeError):  # curses reports the bottom right cell, having drawn it.
-                window.move(y, 0)
-                window.clrtoeol()
-                for text, style in row:
-                    window.addstr(text, self._attributes[style])
-        self._shown = rows
-        with suppress(curses.error):
-            window.move(*cursor)
-        window.refresh()
-
-    def close(self) -> None:
-        self._set_modes("off")
-        with suppress(curses.error):
-            curses.endwin()
-
-    @contextmanager
-    def lent(self) -> Iterator[None]:
-        """Give the terminal, and the signals that its keys send, to the shell or to another program."""
-        self.close()
-        for_now = {signal.SIGTSTP: signal.SIG_DFL, signal.SIGINT: lambda *_: None, signal.SIGQUIT: lambda *_: None}
-        handlers = {number: signal.signal(number, handler) for number, handler in for_now.items()}  # type: ignore[arg-type]
-        try:
-            yield
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-            self.retake()
-
-    def retake(self) -> None:
-        with suppress(curses.error):
-            self._window.refresh()
-            curses.reset_prog_mode()
-        self._set_modes("on")
-        self.resize()
-
-
-# --- App ---
-
-FRAME_S = 0.04  # While a run streams. A key, or the run's end, is painted at once.
-LONG_RUN_MS = 10_000
-KEYS_HELP = [
-    ("Enter", "send; while busy, steer. Alt+Enter: follow up afterwards"),
-    ("Ctrl+J", "new line (or Shift+Enter). Ctrl+G: edit in $EDITOR"),
-    ("Esc", "abort. Alt+Up: only take queued text back"),
-    ("Ctrl+C", "clear the draft, abort, or exit. Ctrl+D: exit. Ctrl+Z: suspend"),
-    ("Up Down", "lines, then history. Tab: complete a path. Readline keys work"),
-    ("PgUp PgDn", "scroll, as does the wheel. Hold Shift to select text"),
-    ("Ctrl+O", "unfold tool output"),
-    ("Ctrl+L", "choose a model. Shift+Tab: thinking level"),
-]
-
-
-class App(Observer):
-    """Joins the client, the screen and the terminal: keys become calls, and events become frames."""
-
-    def __init__(self, loop: Loop, client: Client, terminal: Terminal) -> None:
-        self.quit: Future[int] = Future()  # With the exit status.
-        self.screen = Screen()
-        self._loop, self._client, self._terminal = loop, client, terminal
-        self._frames = Throttle(loop, FRAME_S, self._paint)
-        self._decoder = KeyDecoder()
-        self._key_timer: Timer | None = None
-        self._clock: Timer | None = None
-        self._flow: Task | None = None  # The command that owns the dialog.
-        self._run_started = 0
-        self._greeted = False
-        client.observers.append(self)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-            loop.on_signal(number, functools.partial(self.quit.resolve, 128 + number))
-        loop.on_signal(signal.SIGWINCH, lambda: self._repaint_after(terminal.resize))
-        loop.on_signal(signal.SIGTSTP, self.suspend)
-        loop.watch(0, self._read_keys)
-
-    @property
-    def _replica(self) -> LaneState:
-        return self._client.snapshot["lane"]
-
-    # From the terminal
-
-    def _read_keys(self) -> None:
-        try:
-            data = os.read(0, 1 << 16)
-        except OSError:
-            data = b""
-        if data:
-            self._decode(data)
-        else:
-            self.quit.resolve(0)
-
-    def _decode(self, data: bytes) -> None:
-        if self._key_timer:
-            self._key_timer.cancel()
-        for key in (keys := self._decoder.feed(data)):
-            self._press(key)
-        if self._decoder.wait_s:
-            self._key_timer = self._loop.later(self._decoder.wait_s, lambda: self._decode(b""))
-        if keys:
-            self._frames.request(urgent=True)
-
-    def _press(self, key: Key) -> None:
-        """The tables of keys follow this class."""
-        screen = self.screen
-        screen.hint = ""
-        if key.name in ANYWHERE_KEYS:
-            ANYWHERE_KEYS[key.name](self)
-        elif key.name == "ctrl+d" and not screen.editor.text and not (screen.dialog and screen.dialog.editor.text):
-            self.quit.resolve(0)
-        elif screen.dialog and key.name in ("escape", "ctrl+c"):
-            screen.transcript.notices = []
-            self._end_flow()
-        elif screen.dialog:
-            screen.dialog.press(key)
-        elif key.name in APP_KEYS:
-            APP_KEYS[key.name](self)
-        else:
-            edit(screen.editor, key)
-            if names := self._commands_like(screen.editor.text):
-                screen.hint = "  ".join(names) + ("" if screen.editor.text in COMMANDS else "   (tab completes)")
-
-    def send(self, kind: InputKind) -> None:
-        screen = self.screen
-        if not screen.editor.text.strip():
-            return
-        text = screen.editor.take()
-        screen.transcript.notices, screen.transcript.anchor = [], None
-        if text.strip() in COMMANDS:
-            return self.command(text.strip())
-        screen.unsent[entry_id := new_id()] = text
-        self.do(self._send_durably(kind, text, entry_id))
-
-    async def _send_durably(self, kind: InputKind, text: str, entry_id: str) -> None:
-        try:
-            await self._client.send(kind, text, entry_id)
-        except Failure:
-            self._give_back([text])
-            raise
-        finally:
-            del self.screen.unsent[entry_id]
-
-    def escape(self) -> None:
-        self.screen.transcript.notices = []
-        if self._client.replica and (self._replica["operation"] or self.screen.unsent):
-            self.do(self._take_queued(lambda: self._client.lane.abort()))
-
-    def interrupt(self) -> None:
-        if self.screen.editor.text:
-            self.screen.editor.cursor = 0
-            self.screen.editor.cut(len(self.screen.editor.text))  # Ctrl+Y brings it back.
-        elif self.screen.connected and self._replica["operation"]:
-            self.escape()
-        else:
-            self.quit.resolve(0)
-
-    def unqueue(self) -> None:
-        self.do(self._take_queued(lambda: self._client.lane.dequeue()))
-
-    async def _take_queued(self, call: Callable[[], Awaitable[Outcome]]) -> None:
-        await self._client.until_connected()
-        first_connection, before = self._client.connections, self._replica["queues"]
-        texts = (await self._client.command(call))["queued"]
-        if not texts and self._client.connections != first_connection:  # The first answer was lost with it.
-            delivered = {entry["id"] for entry in self._replica["transcript"]}
-            texts = [text_of(queued["message"]) for queued in before if queued["entryId"] not in delivered]
-        self._give_back(texts)
-
-    def _give_back(self, texts: list[str]) -> None:
-        if texts:
-            self.screen.editor.set("\n\n".join(filter(None, [*texts, self.screen.editor.text])))
-
-    def _commands_like(self, text: str) -> list[str]:
-        return [name for name in COMMANDS if text and name.startswith(text)]
-
-    def complete(self) -> None:
-        editor = self.screen.editor
-        word, options = editor.text, self._commands_like(editor.text)
-        if not options and self._client.replica:
-            before = editor.text[max(0, editor.cursor - 1000) : editor.cursor]
-            word, options = completions(before, self._client.snapshot["cwd"])
-        editor.insert(os.path.commonprefix(options)[len(word) :])  # noqa: RUF071 (by character is what is wanted)
-        if len(options) > 1:
-            self.screen.hint = "  ".join(option[word.rfind("/", 1) + 1 :] for option in options[:50])
-
-    def scroll(self, rows: int = 0, pages: int = 0) -> None:
-        self.screen.scroll += rows + pages * max(1, self._terminal.height - 7)
-
-    def toggle_folding(self) -> None:
-        self.screen.transcript.unfolded ^= True
-
-    async def next_thinking_level(self) -> None:
-        await self._client.until_connected()
-        levels, level = [*THINKING_LEVELS, "off"], self._replica["configuration"]["thinkingLevel"]
-        await self._client.command(lambda: self._client.lane.setThinkingLevel(levels[levels.index(level) + 1]))
-
-    @contextmanager
-    def _away(self) -> Iterator[None]:
-        """The loop stops meanwhile, so the server is told to excuse the silence. The run goes on."""
-        with self._terminal.lent():
-            yield
-        self._frames.request(urgent=True)
-
-    def suspend(self) -> None:
-        with self._away():
-            os.kill(0, signal.SIGTSTP)
-
-    async def edit_outside(self) -> None:
-        import subprocess
-
-        program, path = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi", state_path(f"draft-{new_id()}.md")
-        try:
-            with open(path, "w", encoding="utf-8", errors="replace", opener=open_private) as file:
-                file.write(self.screen.editor.text)
-            with self._away():
-                status = subprocess.call(["/bin/sh", "-c", f'{program} "$1"', "sh", path])
-            if status:
-                raise Failure(f"{program} exited with status {status}, so the draft is unchanged.")
-            with open(path, "rb") as saved:
-                self.screen.editor.set(decode_text(saved.read(), path).replace("\r\n", "\n").removesuffix("\n"))
-        finally:
-            with suppress(OSError):
-                os.unlink(path)
-
-    # The nine commands
-
-    def command(self, name: str) -> None:
-        async def flow() -> None:
-            try:
-                if name != "/quit":  # The one that works with no connection.
-                    await self._client.until_connected()
-                await COMMANDS[name][1](self)
-            finally:
-                self.screen.dialog = None
-
-        self._end_flow()
-        self._flow = self.do(flow())
-
-    def _end_flow(self) -> None:
-        if self._flow:
-            self._flow.cancel()  # Cancels its call too, which is what stops a login.
-        self.screen.dialog = None
-
-    async def _ask(self, dialog: Dialog) -> Any:
-        self.screen.dialog = dialog
-        self._frames.request(urgent=True)
-        answer = await dialog.answer
-        self.screen.dialog = None
-        return answer
-
-    async def choose_model(self, start: str = "") -> None:
-        async def refresh() -> None:
-            await self._client.command(lambda: self._client.models.refresh())
-
-        dialog = Dialog(
-            "model: type to filter, or PROVIDER/ID", lambda typed: model_choices(self._client.snapshot, typed)
-        )
-        dialog.editor.set(start)
-        self.do(refresh())
-        model: ModelRef = await self._ask(dialog)
-        await self._client.command(lambda: self._client.lane.setModel(model))
-
-    async def login(self) -> None:
-        choices = [login_choice(account) for account in self._client.snapshot["models"]["accounts"]]
-        account = await self._ask(Dialog("choose a provider", lambda typed: choices))
-        self.screen.dialog = Dialog(f"logging in to {account['name']}")
-        checked(await self._client.models.login(account["id"], account["authType"]))
-        self.screen.transcript.notices = remark(f"{account['name']} is ready.", GREEN, "✓ ")
-        models = [model for model in self._client.snapshot["models"]["models"] if model["provider"] == account["id"]]
-        if len(models) > 1 or self._replica["configuration"]["model"]["provider"] != account["id"]:
-            await self.choose_model(f"{account['id']}/")
-
-    async def logout(self) -> None:
-        accounts = {account["id"]: account for account in self._client.snapshot["models"]["accounts"]}
-        choices = [(each["name"], "", each) for each in accounts.values() if each["stored"]]
-        if not choices:
-            raise Failure("No login is stored. Keys from the environment or models.json are removed there.")
-        account = await self._ask(Dialog("log out of", lambda typed: choices))
-        await self._client.command(lambda: self._client.models.logout(account["id"]))
-        self._notice(remark(f"Logged out of {account['name']}."))
-
-    async def compact(self) -> None:
-        with suppress(Disconnected):  # The next worker carries on with it.
-            outcome = await self._client.lane.compact()
-            if not outcome["ok"] and self._replica.get("lastResult", {}).get("kind") != "compaction":
-                checked(outcome)
-
-    async def rewind(self) -> None:
-        if self._replica["operation"]:
-            raise Failure("The session is busy. Wait for it, or abort it with Esc.")
-        if not (choices := rewind_choices(self._replica["transcript"])):
-            raise Failure("There is no prompt to go back to.")
-        entry: Entry = await self._ask(Dialog("go back to before (files stay as they are)", lambda typed: choices))
-        await self._client.command(lambda: self._client.lane.navigate(entry["parentId"]))
-        self._give_back([text_of(entry["message"])] if "message" in entry else [])
-
-    async def new_session(self) -> None:
-        self._client.switch_to_new_session()
-
-    async def copy(self) -> None:
-        answers = [text_of(each) for each in messages_of(self._replica["transcript"]) if each["role"] == "assistant"]
-        if not (text := next(filter(None, reversed(answers)), "")):
-            raise Failure("There is no answer to copy yet.")
-        self._terminal.copy(text)
-        self._notice(remark("The last answer was sent to the clipboard."))
-
-    async def help(self) -> None:
-        for rows in ([(name, purpose) for name, (purpose, _) in COMMANDS.items()], KEYS_HELP):
-            self._notice([BLANK, *(Piece(wrapped, purpose, PLAIN, f"{name:<11}", CYAN) for name, purpose in rows)])
-
-    async def leave(self) -> None:
-        self.quit.resolve(0)
-
-    # From the worker
-
-    def on_snapshot(self) -> None:
-        screen, transcript = self.screen, self._replica["transcript"]
-        screen.connected = True
-        screen.forget_layout()
-        if error := self._client.snapshot["models"].get("error"):
-            screen.transcript.notices = problem(error)
-        if not self._greeted and "partial" not in self._client.snapshot:
-            self._greeted = True
-            screen.editor.history[:0] = [text_of(each) for each in messages_of(transcript) if each["role"] == "user"]
-            if not error and not self._replica["configuration"]["model"]["modelId"]:
-                self._notice(
-                    remark("mini needs a model. Choose a hosted provider, or a server on this machine.", PLAIN)
-                )
-                self.command("/login")
-        self._after_change()
-
-    def on_event(self, event: Event) -> None:
-        match event["type"]:
-            case "run_end" if self._run_started and event["endedAt"] - self._run_started > LONG_RUN_MS:
-                self._terminal.write("\a")
-            case "compaction_end" if self._replica["operation"] and "error" in event:
-                self._notice(problem(f"Compaction failed. {event['error']['message']}"))
-            case "entry_added" if event["entry"]["type"] == "compaction":
-                self.screen.transcript.anchor = None
-            case "navigation_end":
-                self.screen.transcript.anchor = None
-        self._after_change()
-
-    def _after_change(self) -> None:
-        operation = self._replica["operation"]
-        self._run_started = operation["startedAt"] if operation else 0
-        if self._replica["queues"] and is_stalled(self._replica):
-            self.unqueue()  # Left there, it would fire with the next prompt.
-        self._frames.request(urgent=not operation)
-
-    def on_models(self, event: ModelsEvent) -> None:
-        async def reply(request: Json) -> None:
-            answer = await self._ask(Dialog(request["message"], secret=request["type"] != "text"))
-            self.screen.dialog = Dialog("checking")
-            await self._client.models.authReply(event["requestId"], answer)
-
-        if event["type"] == "prompt" and self.screen.dialog:
-            self.do(reply(event["request"]))
-        elif event["type"] == "notice" and "url" in event["notice"]:
-            self._notice(remark("Open this address, which is also on the clipboard:", PLAIN))
-            self._notice(remark(event["notice"]["url"], BLUE))
-            self._terminal.copy(event["notice"]["url"])
-            open_browser(event["notice"]["url"])
-        elif event["type"] == "notice":
-            self._notice(remark(event["notice"]["message"]))
-        self._frames.request()
-
-    def on_lost(self) -> None:
-        self.screen.connected = False
-        self._frames.request()
-
-    # To the terminal
-
-    def do(self, work: Coroutine[Any, Any, None]) -> Task:
-        """Run a call in the background. If it fails, say why and carry on."""
-
-        async def reporting() -> None:
-            try:
-                await work
-            except (Failure, OSError) as error:
-                self._notice(problem(str(error)))
-            finally:
-                self._frames.request()
-
-        return self._loop.spawn(reporting())
-
-    def _notice(self, pieces: list[Piece]) -> None:
-        self.screen.transcript.notices = self.screen.transcript.notices[-40:] + pieces
-
-    def _repaint_after(self, action: Callable[[], None]) -> None:
-        action()
-        self._frames.request(urgent=True)
-
-    def _paint(self) -> None:
-        if not self._client.replica:
-            return
-        terminal, now = self._terminal, now_ms()
-        terminal.draw(*self.screen.compose(self._client.snapshot, terminal.width, terminal.height, now))
-        if self._clock:
-            self._clock.cancel()
-        if operation := self._replica["operation"]:  # The clock ticks only during a run, so idle costs nothing.
-            self._clock = self._loop.later(1 - (now - operation["startedAt"]) % 1000 / 1000, self._frames.request)
-
-
 def open_browser(url: str) -> None:
     """Only a graphical one: the webbrowser module would start a text browser in this terminal."""
-    import subprocess
+    from subprocess import DEVNULL, Popen
 
-    if sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
-        quiet: Json = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        with suppress(OSError):
-            subprocess.Popen(["open" if sys.platform == "darwin" else "xdg-open", url], start_new_session=True, **quiet)
-
-
-COMMANDS: dict[str, tuple[str, Callable[[App], Awaitable[None]]]] = {
-    "/model": ("choose a model", App.choose_model),
-    "/login": ("add a provider's key, or a local server", App.login),
-    "/logout": ("forget a stored login", App.logout),
-    "/compact": ("summarise the older part of the conversation", App.compact),
-    "/rewind": ("go back to before an earlier prompt", App.rewind),
-    "/new": ("start a new session", App.new_session),
-    "/copy": ("copy the last answer", App.copy),
-    "/help": ("show commands and keys", App.help),
-    "/quit": ("exit; a run pauses, and a running command is killed", App.leave),
-}
-ANYWHERE_KEYS: dict[str, Callable[[App], object]] = {
-    "pageup": lambda app: app.scroll(pages=-1),
-    "pagedown": lambda app: app.scroll(pages=1),
-    "wheelup": lambda app: app.scroll(rows=-3),
-    "wheeldown": lambda app: app.scroll(rows=3),
-    "ctrl+o": App.toggle_folding,
-    "ctrl+z": App.suspend,
-}
-APP_KEYS: dict[str, Callable[[App], object]] = {  # When no dialog is open.
-    "enter": lambda app: app.send("steer"),  # On an idle lane, either kind starts a run.
-    "alt+enter": lambda app: app.send("followUp"),
-    "alt+up": App.unqueue,
-    "escape": App.escape,
-    "ctrl+c": App.interrupt,
-    "tab": App.complete,
-    "ctrl+l": lambda app: app.command("/model"),
-    "shift+tab": lambda app: app.do(app.next_thinking_level()),
-    "ctrl+g": lambda app: app.do(app.edit_outside()),
-}
-
-
-# --- main ---
-
-
-def main(loop: Loop, client: Client, prompt: str = "") -> int:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGWINCH, signal.SIGTSTP):
-        signal.signal(number, signal.SIG_IGN)  # Until the App takes them; this also keeps curses from doing so.
-    terminal = Terminal()
-    app = App(loop, client, terminal)
-
-    async def until_quit() -> None:
-        await app.quit
-        for _ in range(50):  # What was just sent gets a moment to become durable.
-            if app.screen.unsent and app.screen.connected:
-                await loop.sleep(0.02)
-
-    try:
-        loop.run(until_quit())
-    finally:
-        terminal.close()
-        for text in filter(str.strip, (*app.screen.unsent.values(), app.screen.editor.text)):
-            terminal.write(f"Not sent: {printable(text)}\n")
-        if (lane := client.replica) and (lane["transcript"] or "lastResult" in lane):
-            program = "mini" if os.path.basename(sys.argv[0]) == "mini" else f"python3 {sys.argv[0]}"
-            terminal.write(f"To continue: {program} --continue   (or --session {client.snapshot['sessionId']})\n")
-    return app.quit.result()
+    if sys.platform == "darwin":
+        opener = "open"
+    elif os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
+        opener = "xdg-open"
+    else:
+        return
+    with suppress(OSError):
+        Popen([opener, url], stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)

@@ -7,7 +7,7 @@ import unicodedata
 import pytest
 
 import mini_tui as tui
-from mini_tui import Dialog, Editor, Key, KeyDecoder, Markdown, Screen, edit, layout, row_width
+from mini_tui import Choice, Editor, Key, KeyDecoder, Markdown, Screen, layout, menu_of, row_width
 
 NASTY = [
     *[
@@ -32,6 +32,9 @@ NASTY = [
 ]
 
 
+NO_USAGE = {"input": 0, "output": 0, "cacheRead": 0, "cacheWrite": 0, "totalTokens": 0}
+
+
 def noise(rng, size=40):
     return "".join(rng.choices(NASTY, k=rng.randrange(size)))
 
@@ -45,7 +48,8 @@ def render(text, width=40):
 
 
 def entry(number, role, text="", **fields):
-    message = {"role": role, "content": [{"type": "text", "text": text}], "stopReason": "stop"} | fields
+    message = {"role": role, "content": [{"type": "text", "text": text}], "stopReason": "stop", "usage": NO_USAGE}
+    message |= fields
     return {"id": str(number), "type": "message", "message": message}
 
 
@@ -56,7 +60,7 @@ def snapshot_of(transcript, streaming=None):
         "transcript": transcript,
         "tipId": None,
         "configuration": {"model": {"provider": "p", "modelId": "m"}, "thinkingLevel": "off"},
-        "stats": {"usage": {}},
+        "stats": {"usage": NO_USAGE},
         "operation": None if streaming is None else operation | {"streamingMessage": message},
         "queues": [],
     }
@@ -114,16 +118,17 @@ def test_any_text_fits_any_window_and_holds_no_control_character(seed):
     ]
     snapshot, screen = snapshot_of(transcript, noise(rng)) | {"cwd": noise(rng)}, Screen()
     snapshot["lane"]["queues"] = [{"kind": "steer", "message": transcript[0]["message"]}]
-    screen.dialog = rng.choice([None, Dialog(noise(rng), lambda typed: [(noise(rng), noise(rng), 0)])])
-    screen.hint, screen.transcript.unfolded = noise(rng), rng.random() < 0.5
+    screen.dialog = rng.choice([None, menu_of(noise(rng), [Choice(noise(rng), noise(rng), 0)])])
+    screen.hint = noise(rng)
+    screen.notices.add(tui.warning(noise(rng)))
+    if rng.random() < 0.5:
+        screen.transcript.toggle_folding()
     for _ in range(12):
-        edit(screen.editor, rng.choice([Key("text", noise(rng)), *map(Key, rng.sample(sorted(tui.EDITING_KEYS), 2))]))
-        width, height, screen.scroll = (
-            rng.choice([1, 2, 3, 9, 40, 200]),
-            rng.choice([1, 2, 5, 9, 50]),
-            rng.randint(-20, 20),
-        )
-        rows, (y, x) = screen.compose(snapshot, width, height, 0)
+        screen.editor.press(rng.choice([Key("text", noise(rng)), *map(Key, rng.sample(sorted(tui.EDITING_KEYS), 2))]))
+        width = rng.choice([1, 2, 3, 9, 40, 200])
+        height = rng.choice([1, 2, 5, 9, 50])
+        screen.transcript.scroll(rows=rng.randint(-20, 20))
+        rows, y, x = screen.compose(snapshot, width, height, 0)
         assert len(rows) == height and 0 <= y < height and 0 <= x < width
         assert all(row_width(row) <= width for row in rows)
         assert not [c for c in "".join(plain(rows)) if unicodedata.category(c) in ("Cc", "Cs", "Zl") or c == "\u202e"]
@@ -133,14 +138,37 @@ def test_a_reader_who_scrolled_up_keeps_the_place():
     screen, text = Screen(), "".join(f"line {n}\n" for n in range(100))
     snapshot = snapshot_of([], text)
     screen.compose(snapshot, 40, 20, 0)
-    screen.scroll = -30
+    screen.transcript.scroll(rows=-30)
     held = screen.compose(snapshot, 40, 20, 0)[0][:10]
     snapshot["lane"]["operation"]["streamingMessage"]["content"][0]["text"] += "more\n" * 50
     assert screen.compose(snapshot, 40, 20, 0)[0][:10] == held
     finished = snapshot_of([entry(1, "assistant", text + "more\n" * 50), entry(2, "user", "the end")])
     assert screen.compose(finished, 40, 20, 0)[0][:10] == held
-    screen.scroll = 500
+    screen.transcript.scroll(rows=500)
     assert " > the end" in plain(screen.compose(finished, 40, 20, 0)[0])
+
+
+def seen(snapshot, screen=None, width=80, height=40):
+    return "\n".join(plain((screen or Screen()).compose(snapshot, width, height, 0).rows))
+
+
+def test_a_notice_outlives_a_new_snapshot():
+    screen = Screen()
+    screen.notices.add(tui.warning("mind this"))
+    screen.forget_layout()
+    assert "mind this" in seen(snapshot_of([]), screen)
+
+
+def test_a_notice_that_is_repeated_is_shown_once():
+    screen = Screen()
+    for text in ("mind this", "and that", "mind this"):
+        screen.notices.add(tui.warning(text))
+    assert seen(snapshot_of([]), screen).count("mind this") == 1
+
+
+def test_an_empty_reply_takes_no_room():
+    prompt = entry(1, "user", "go")
+    assert seen(snapshot_of([prompt, entry(2, "assistant", content=[])])) == seen(snapshot_of([prompt]))
 
 
 @pytest.mark.parametrize("shape", ["{}\n", "{} ", "```\n{}\n"], ids=["lines", "one paragraph", "code"])
@@ -175,13 +203,13 @@ def test_keys_do_not_depend_on_how_the_bytes_arrive(size):
     data = ("".join(SEQUENCES) + "\x1b[200~a\r\n\tb\r\x1b[A漢\x1b[201~é").encode()
     decoder = KeyDecoder()
     keys = [key for at in range(0, len(data), size) for key in decoder.feed(data[at : at + size])]
-    assert keys == [*map(Key, SEQUENCES.values()), Key("text", "a\n\tb\n\x1b[A漢"), Key("text", "é")]
+    assert keys == [*map(Key, SEQUENCES.values()), Key("paste", "a\n\tb\n\x1b[A漢"), Key("text", "é")]
 
 
 def test_a_lone_escape_is_told_by_time():
     decoder = KeyDecoder()
-    assert decoder.feed(b"\x1b") == [] and decoder.wait_s
-    assert decoder.feed(b"") == [Key("escape")] and not decoder.wait_s
+    assert decoder.feed(b"\x1b") == [] and decoder.wait_s()
+    assert decoder.give_up() == [Key("escape")] and not decoder.wait_s()
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -205,7 +233,7 @@ def test_no_input_raises(seed):
     ]
     for _ in range(30):
         decoder.feed(b"".join(rng.choices(parts, k=rng.randrange(6))))
-    decoder.feed(b"")
+    decoder.give_up()
     assert decoder.feed(b"\x1b[201~\r")[-1] == Key("enter")
 
 
@@ -227,7 +255,7 @@ def test_editing(before, keys, after):
     editor = Editor(before.replace("|", ""))
     editor.cursor = before.index("|")
     for name in keys.split():
-        edit(editor, Key(name))
+        editor.press(Key(name))
     assert f"{editor.text[: editor.cursor]}|{editor.text[editor.cursor :]}" == after
 
 
@@ -251,12 +279,12 @@ def test_a_listed_model_comes_before_the_name_as_typed():
 
 def test_the_editor_wraps_at_words_and_masks_secrets():
     assert plain(Editor("one two three").view(13, 5)[0]) == [" > one two", "   three"]
-    assert Editor("one 漢字").view(40, 5)[1] == (0, 11)
-    assert plain(Editor("secret").view(40, 5, masked=True)[0]) == [" > ••••••"]
+    assert Editor("one 漢字").view(40, 5)[1:] == (0, 11)
+    assert plain(Editor("secret", masked=True).view(40, 5)[0]) == [" > ••••••"]
 
 
 def test_a_dialog_filters_by_every_word():
-    dialog = Dialog("", lambda typed: [(f"{a} {b}", "", a + b) for a, b in itertools.product("xy", "12")])
+    dialog = menu_of("", [Choice(f"{a} {b}", "", a + b) for a, b in itertools.product("xy", "12")])
     for key in (Key("text", "Y"), Key("down"), Key("enter")):
         dialog.press(key)
     assert dialog.answer.result() == "y2"
