@@ -33,6 +33,7 @@ from mini_proto import (
     THINKING_LEVELS,
     Account,
     AssistantMessage,
+    ChangedFile,
     Client,
     CompactionEntry,
     Disconnected,
@@ -574,13 +575,30 @@ class Commands(Observer):
     async def rewind(self) -> None:
         if self._lane["operation"]:
             raise Failure("The session is busy. Wait for it, or abort it with Esc.")
-        branch = self._lane["transcript"]
+        branch = await self._client.whole_branch()
         choices = rewind_choices(branch)
         if not choices:
             raise Failure("There is no prompt to go back to.")
-        index, prompt = await self._dialogs.ask(menu_of("go back to before (files stay as they are)", choices))
-        await self._client.command(lambda: self._client.lane.navigate(branch[index]["parentId"]))
+        index, prompt = await self._dialogs.ask(menu_of("go back to before which prompt?", choices))
+        changes = changes_in(branch[index:])
+        restore = await self._ask_to_restore(changes)
+        if self._lane["tipId"] != branch[-1]["id"]:  # More would be undone than the user was asked about.
+            raise Failure("The session has moved on meanwhile, so nothing was undone. Try /rewind again.")
+        parent_id = branch[index]["parentId"]
+        outcome = await self._client.command(lambda: self._client.lane.navigate(parent_id, restore))
         self._screen.editor.give_back(prompt)
+        self._notices.add(rewind_report(changes, outcome, self._client.snapshot["cwd"]))
+
+    async def _ask_to_restore(self, changes: list[ChangedFile]) -> bool:
+        undoable = (change["path"] for change in changes if change["undoable"])
+        names = names_from(self._client.snapshot["cwd"], undoable)
+        if not names:
+            return False
+        choices = [
+            Choice(f"put {count(len(names), 'file')} back", file_list(names), True),
+            Choice("keep the files as they are", "", False),
+        ]
+        return await self._dialogs.ask(menu_of("undo the edits too? commands are not undone", choices))
 
     async def new(self) -> None:
         self._client.switch_to_new_session()
@@ -611,7 +629,7 @@ COMMANDS = {
     "/login": Command(Commands.login, "add a provider's key, or a local server"),
     "/logout": Command(Commands.logout, "forget a stored login"),
     "/compact": Command(Commands.compact, "summarise the older part of the conversation"),
-    "/rewind": Command(Commands.rewind, "go back to before an earlier prompt"),
+    "/rewind": Command(Commands.rewind, "go back to before an earlier prompt, and put the files back"),
     "/new": Command(Commands.new, "start a new session"),
     "/copy": Command(Commands.copy, "copy the last answer"),
     "/help": Command(Commands.help, "show commands and keys"),
@@ -642,6 +660,38 @@ def command_hint(text: str) -> str:
 
 def help_pieces(purposes: dict[str, str]) -> list[Piece]:
     return [BLANK, *(Piece(wrapped, purpose, PLAIN, f"{name:<11}", CYAN) for name, purpose in purposes.items())]
+
+
+def changes_in(entries: list[Entry]) -> list[ChangedFile]:
+    return [entry["changed"] for entry in entries if entry["type"] == "message" and "changed" in entry]
+
+
+def rewind_report(changes: list[ChangedFile], outcome: Outcome, cwd: str) -> list[Piece]:
+    """Every file that the undone turns changed is in one of its lists."""
+    changed = names_from(cwd, (change["path"] for change in changes))
+    too_old = names_from(cwd, (change["path"] for change in changes if not change["undoable"]))
+    restored = names_from(cwd, outcome.get("restored", ()))
+    left = names_from(cwd, outcome.get("left", ())) - too_old
+    kept = changed - restored - left - too_old
+    pieces = remark("Went back. What commands did is not undone.")
+    if restored:
+        pieces += success(f"Put back: {file_list(restored)}")
+    if kept:
+        pieces += remark(f"Kept as they are: {file_list(kept)}")
+    if left:
+        pieces += warning(f"Left alone, being changed since or not writable: {file_list(left)}")
+    if too_old:
+        pieces += warning(f"Changes by an older mini cannot be undone: {file_list(too_old)}")
+    return pieces
+
+
+def names_from(cwd: str, paths: Iterable[str]) -> set[str]:
+    """One name for each file: relative if it is inside the directory."""
+    return {os.path.normpath(os.path.join(cwd, path)).removeprefix(f"{cwd}/") for path in paths}
+
+
+def file_list(names: set[str]) -> str:
+    return ", ".join(sorted(names))
 
 
 def last_answer(lane: LaneState) -> str:
@@ -1970,9 +2020,7 @@ def rewind_choices(branch: list[Entry]) -> list[Choice[tuple[int, str]]]:
     """Each prompt, newest first, with its index in the branch and its text."""
     choices = []
     for index, entry in enumerate(branch):
-        if entry["type"] == "compaction":
-            choices.append(Choice("(before the compaction)", "", (index, "")))
-        elif is_prompt(entry["message"]):
+        if entry["type"] == "message" and is_prompt(entry["message"]):
             prompt = text_of(entry["message"])
             choices.append(Choice(prompt[:500], "", (index, prompt)))
     return choices[::-1]

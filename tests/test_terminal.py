@@ -104,8 +104,8 @@ def test_model_thinking_rewind_and_new(box):
     pane.type("BTab").shows("listed · low").type("two", "Enter")
     assert [box.requests(2)[1].body[name] for name in ("model", "reasoning_effort")] == ["listed", "low"]
     eventually(lambda: pane.text().count("done") == 2)
-    pane.type("/rew", "Tab", "Enter").shows("go back").type("Enter")
-    eventually(lambda: pane.text().count("done") == 1 and "> two" in pane.text())
+    pane.type("/rew", "Tab", "Enter").shows("go back").type("Enter").shows("Went back", "> two")
+    assert pane.text().split().count("done") == 1
     pane.type("C-c", "/new", "Enter").hides("done").type("/usr is a prompt", "Enter")
     assert [m["content"] for m in box.requests(3)[2].body["messages"][1:]] == ["/usr is a prompt"]
 
@@ -145,3 +145,42 @@ def test_closing_the_terminal_ends_the_presentation_and_its_worker(box):
     (worker,) = box.workers()
     pane.tmux("kill-server")
     eventually(lambda: worker not in process_table())
+
+
+def after_a_bad_turn(box):
+    """A terminal whose model has changed one file and made another, with the list of prompts open."""
+    (box.cwd / "old.py").write_text("a = 1\n")
+    spoil = use("edit", path="old.py", edits=[{"oldText": "1", "newText": "2"}])
+    box.script(spoil, use("write", path="new.py", content="b\n"), Say("all spoilt"))
+    return opened(box).type("spoil it", "Enter").shows("all spoilt").type("/rewind", "Enter").shows("which prompt?")
+
+
+def test_rewind_puts_the_files_back(box):
+    pane = after_a_bad_turn(box).type("Enter").shows("put 2 files back", "commands are not undone")
+    pane.type("Enter").shows("Put back: new.py, old.py", "> spoil it").hides("all spoilt")
+    assert {path.name: path.read_text() for path in box.cwd.iterdir()} == {"old.py": "a = 1\n"}
+
+
+def test_rewind_can_keep_the_files(box):
+    pane = after_a_bad_turn(box).type("Enter").shows("put 2 files back")
+    pane.type("Down", "Enter").shows("Kept as they are: new.py, old.py")
+    assert (box.cwd / "old.py").read_text() == "a = 2\n"
+
+
+def test_rewind_names_a_file_that_it_left_alone(box):
+    pane = after_a_bad_turn(box).type("Enter").shows("put 2 files back")
+    (box.cwd / "old.py").write_text("the user's own\n")
+    pane.type("Enter").shows("Put back: new.py", "not writable: old.py")
+
+
+def test_a_rewind_that_is_cancelled_at_its_last_question_changes_nothing(box):
+    pane = after_a_bad_turn(box).type("Enter").shows("put 2 files back").type("Escape").hides("put 2 files back")
+    assert len(box.attach(latest=True).texts("user")) == 1
+    pane.shows("all spoilt")
+
+
+def test_rewind_refuses_if_the_session_has_moved_on(box):
+    pane = after_a_bad_turn(box).type("Enter").shows("put 2 files back")
+    box.attach(latest=True).call("lane.prompt", "from elsewhere")
+    pane.shows("from elsewhere").type("Enter").shows("nothing was undone")
+    assert (box.cwd / "new.py").exists()

@@ -298,3 +298,14 @@ def test_path_completion(tmp_path):
     assert tui.completions("read my n", str(tmp_path)) == ("my n", ["my notes"])
     assert tui.completions("read @s", str(tmp_path)) == ("s", ["src/"])
     assert tui.path_completions("src/", str(tmp_path)) == ["src/lex.py", "src/lib.py"]
+
+
+def test_rewind_lists_prompts_from_before_a_compaction_and_no_commands():
+    command = entry(3, "user", "ran ls", shell={"command": "ls", "output": "", "isError": False})
+    branch = [entry(1, "user", "first"), {"id": "2", "type": "compaction"}, command, entry(4, "user", "second")]
+    assert [choice.value for choice in tui.rewind_choices(branch)] == [(3, "second"), (0, "first")]
+
+
+def test_rewind_says_that_an_old_sessions_changes_cannot_be_undone():
+    report = tui.rewind_report([{"path": "/here/f.py", "undoable": False}], {"ok": True}, "/here")
+    assert plain(tui.rows_of(report, 80))[-1] == " ! Changes by an older mini cannot be undone: f.py"
