@@ -9,14 +9,15 @@ The two meet only in the worker. Enter does not put a prompt on the screen; the 
 a second terminal needs no code of its own, and neither does a crash: whatever the replica holds is what is drawn. The
 local state is only what no one else should see: the draft, the scroll position, a dialog and some notices.
 
-The lesson is The app, Commands, The screen and The transcript.
-The appendices are Markdown, The editor, Keys, Dialogs, Cells and The terminal.
+The lesson is The app, Standing in, Commands, The screen and The transcript.
+The appendices are Markdown, The editor, Drafts, Keys, Dialogs, Cells and The terminal.
 """
 
 from __future__ import annotations
 
 import codecs
 import curses
+import fcntl
 import functools
 import itertools
 import locale
@@ -24,6 +25,7 @@ import os
 import re
 import signal
 import sys
+import time
 import unicodedata
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -61,6 +63,7 @@ from mini_proto import (
     ToolCall,
     ToolResultMessage,
     calls_of,
+    check_state_folder,
     checked,
     context_tokens,
     decode_text,
@@ -90,51 +93,78 @@ WHEEL_ROWS = 3
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
 
 
+class Ending(NamedTuple):
+    status: int
+    sees_run_out: bool = False  # Stay attached with no screen, if there is a run to keep going.
+
+
 def main(loop: Loop, client: Client, prompt: str = "") -> int:
     for number in (*ENDING_SIGNALS, signal.SIGHUP, signal.SIGWINCH, signal.SIGTSTP):
         signal.signal(number, signal.SIG_IGN)  # Until the app takes them. This also keeps curses from doing so.
-    terminal = Terminal(loop)
-    app = App(loop, client, terminal)
+    app = App(loop, client, Terminal(loop))
+    staying = False
     try:
-        return loop.run(app.run())
+        ending = loop.run(app.run())
+        staying = ending.sees_run_out and (app.outbox.is_busy or has_work(client))
     finally:
-        app.dialogs.cancel()
-        terminal.close()
-        terminal.write(parting_words(client, app.outbox.undelivered()))
+        app.close(staying)
+    if staying and fork_away():
+        loop.run(StandIn(loop, client, app.outbox, app.drafts).run())
+    return ending.status
 
 
 class App(Observer):
     """Puts the parts together, and gives each key to the one that it is meant for."""
 
     def __init__(self, loop: Loop, client: Client, terminal: Terminal) -> None:
-        self.ending: Future[int] = Future()  # With the exit status.
+        self.ending: Future[Ending] = Future()
         self.screen = Screen()
         self.outbox = Outbox(client, self.screen.editor)
+        self.drafts = Drafts(loop, self.outbox.undelivered, self.on_notice)
         self.painter = Painter(loop, client, terminal, self.screen, self.outbox)
-        self.background: Background = Background(loop, self.screen.notices, self.painter)
+        self.background: Background = Background(loop, self.screen.notices, self._after_task)
         self.dialogs: Dialogs = Dialogs(self.screen, self.background, self.painter)
         self.commands: Commands = Commands(client, terminal, self.screen, self.dialogs, self.background, self.ending)
         self._loop = loop
         self._client = client
         self._terminal = terminal
 
-    async def run(self) -> int:
+    async def run(self) -> Ending:
         self._client.observers += [self, self.painter, self.commands]
-        for number in (*ENDING_SIGNALS, signal.SIGHUP):
-            self._loop.on_signal(number, functools.partial(self.ending.resolve, 128 + number))
+        for number in ENDING_SIGNALS:
+            self._loop.on_signal(number, functools.partial(self.ending.resolve, Ending(128 + number)))
+        self._loop.on_signal(signal.SIGHUP, self.hang_up)
         self._loop.on_signal(signal.SIGWINCH, self.painter.resize)
         self._loop.on_signal(signal.SIGTSTP, self.suspend)
-        self._terminal.listen(self.press, on_hangup=self.quit)
+        self._terminal.listen(self.press, self.hang_up)
         self.background.start(self._greet())
-        status = await self.ending
+        ending = await self.ending
         if self._client.connected:
-            await self._loop.settles(self._loop.spawn(self.outbox.settle()).finished, within=LAST_MOMENT_S)
-        return status
+            settling = self._loop.spawn(self.outbox.settle())
+            await self._loop.settles(settling.finished, within=LAST_MOMENT_S)
+        return ending
+
+    def close(self, staying: bool) -> None:
+        """Give the terminal back, and leave whatever will not be sent to the next terminal here."""
+        self.dialogs.cancel()
+        for observer in (self, self.painter, self.commands):
+            self._client.observers.remove(observer)
+        draft = self.outbox.undelivered()
+        if staying:  # Then what was sent will still arrive.
+            draft = self.screen.editor.text
+        self.drafts.leave(draft)
+        self.screen.editor.set("")
+        self._terminal.close()
+        self._terminal.write(parting_words(self._client, draft, staying))
 
     async def _greet(self) -> None:
         await self._client.until_connected()
         snapshot = self._client.snapshot
         self.screen.editor.history[:0] = earlier_input(snapshot["lane"]["transcript"])
+        draft = self.drafts.recover()
+        if draft:
+            self.screen.editor.give_back(draft)
+            self.screen.notices.add(remark("An earlier terminal here left this draft. Ctrl+C clears it."))
         if not has_model(snapshot) and "error" not in snapshot["models"]:
             advice = "mini needs a model. Choose a hosted provider, or a server on this machine."
             self.screen.notices.add(remark(advice, PLAIN))
@@ -155,6 +185,11 @@ class App(Observer):
             screen.editor.press(key)
             screen.hint = command_hint(screen.editor.text)
         self.painter.request(urgent=True)
+        self.drafts.save_soon()
+
+    def _after_task(self) -> None:
+        self.painter.request(urgent=True)
+        self.drafts.save_soon(urgent=True)  # A prompt that has arrived must not come back as a draft.
 
     def submit(self, kind: InputKind) -> None:
         editor = self.screen.editor
@@ -186,25 +221,27 @@ class App(Observer):
             self.quit()
 
     def quit(self) -> None:
-        self.ending.resolve(0)
+        self.ending.resolve(Ending(0))
+
+    def hang_up(self) -> None:
+        self.ending.resolve(Ending(128 + signal.SIGHUP, sees_run_out=True))
 
     def suspend(self) -> None:
+        self.drafts.save()  # No timer runs in a stopped process.
         with self._terminal.lent():
             os.kill(0, signal.SIGTSTP)
         self.painter.request(urgent=True)
 
     async def edit_outside(self) -> None:
+        """What the program saved is kept however it ends, and even if mini does not live to see it."""
         program = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
-        path = state_path(f"draft-{new_id()}.md")
-        try:
-            with open(path, "w", encoding="utf-8", errors="replace", opener=open_private) as file:
-                file.write(self.screen.editor.text)
-            await self._terminal.run(program, path)
-            with open(path, "rb") as saved:
-                self.screen.editor.set(decode_text(saved.read(), path).replace("\r\n", "\n").removesuffix("\n"))
-        finally:
-            with suppress(OSError):
-                os.unlink(path)
+        editor = self.screen.editor
+        with self.drafts.lent(editor.text) as path:
+            editor.set("")  # Queued input may come back meanwhile, and must not be overwritten.
+            try:
+                await self._terminal.run(program, path)
+            finally:
+                editor.give_back(read_draft(path))
 
     def on_snapshot(self) -> None:
         models = self._client.snapshot["models"]
@@ -286,8 +323,12 @@ class Outbox:
                 texts = [text_of(queued["message"]) for queued in queue_before if queued["entryId"] not in delivered]
             self._editor.give_back(paragraphs(texts))
 
+    @property
+    def is_busy(self) -> bool:
+        return self._calls > 0
+
     async def settle(self) -> None:
-        while self._calls:
+        while self.is_busy:
             await self._call_ended.wait()
 
     def undelivered(self) -> str:
@@ -368,10 +409,10 @@ class Painter(Observer):
 class Background:
     """Runs whatever has to wait. If that fails, the user is told why, and mini carries on."""
 
-    def __init__(self, loop: Loop, notices: Notices, painter: Painter) -> None:
+    def __init__(self, loop: Loop, notices: Notices, on_done: Callable[[], None]) -> None:
         self._loop = loop
         self._notices = notices
-        self._painter = painter
+        self._on_done = on_done
 
     def start(self, work: Coroutine[Any, Any, None]) -> Task:
         return self._loop.spawn(self._report_on(work))
@@ -384,7 +425,7 @@ class Background:
         except Exception as error:
             self._notices.add(problem(explain(error)))
         finally:
-            self._painter.request(urgent=True)
+            self._on_done()
 
 
 def has_model(snapshot: Snapshot) -> bool:
@@ -395,14 +436,15 @@ def earlier_input(transcript: list[Entry]) -> list[str]:
     return [text_of(message) for message in messages_of(transcript) if is_prompt(message)]
 
 
-def parting_words(client: Client, undelivered: str) -> str:
+def parting_words(client: Client, draft: str, staying: bool) -> str:
     """What is left in the shell's scrollback."""
     parts = []
-    if undelivered.strip():
-        parts.append(f"Not sent: {undelivered}")
+    if draft.strip():
+        parts.append(f"Not sent: {draft}")
     lane = client.replica
-    if lane and (lane["transcript"] or "lastResult" in lane):
-        parts.append(f"To continue: {own_command()} --continue   (or --session {client.snapshot['sessionId']})")
+    if lane and (staying or lane["transcript"] or "lastResult" in lane):
+        lead = "The run goes on. To come back" if staying else "To continue"
+        parts.append(f"{lead}: {own_command()} --session {client.snapshot['sessionId']}")
     return "".join(f"{printable(part)}\n" for part in parts)
 
 
@@ -410,6 +452,77 @@ def own_command() -> str:
     if os.path.basename(sys.argv[0]) == "mini":
         return "mini"
     return f"python3 {sys.argv[0]}"
+
+
+# --- Standing in ---
+# A worker ends with its last presentation, so a dropped ssh connection would stop the run. That rule is worth keeping,
+# because under it no process is ever left working for nobody. Instead it is the presentation that stays: it gives up
+# its screen, and remains attached for as long as it is needed. `/detach` is a hangup on purpose.
+
+
+class StandIn(Observer):
+    """A presentation with no screen. It takes nothing back from the queue, since nobody would see it."""
+
+    def __init__(self, loop: Loop, client: Client, outbox: Outbox, drafts: Drafts) -> None:
+        self._loop = loop
+        self._client = client
+        self._outbox = outbox
+        self._drafts = drafts
+        self._needless: Future[None] = Future()
+
+    async def run(self) -> None:
+        dismissed: Future[None] = Future()
+        for number in ENDING_SIGNALS:
+            self._loop.on_signal(number, lambda: dismissed.resolve(None))
+        signal.signal(signal.SIGTSTP, signal.SIG_IGN)
+        self._client.options["screen"] = False  # For when it has to attach again.
+        self._loop.spawn(self._await_relief())
+        self._loop.spawn(self._see_out(dismissed))
+        try:
+            await dismissed
+        finally:
+            self._drafts.leave(self._outbox.undelivered())
+
+    async def _await_relief(self) -> None:
+        """The server answers once a terminal with a screen is attached."""
+        await self._client.insist(self._client.sessions.standIn)
+        self._needless.resolve(None)
+
+    async def _see_out(self, dismissed: Future[None]) -> None:
+        await self._outbox.settle()  # Until then, an idle lane may be about to start a run.
+        self._client.observers.append(self)
+        self.on_snapshot()
+        await self._needless
+        dismissed.resolve(None)
+
+    def on_snapshot(self) -> None:
+        if not has_work(self._client):
+            self._needless.resolve(None)
+
+    def on_event(self, event: Event) -> None:
+        self.on_snapshot()
+
+
+def has_work(client: Client) -> bool:
+    """Whether an operation is open, or queued input is about to start one."""
+    lane = client.replica
+    if not lane:
+        return False
+    if lane["operation"]:
+        return True
+    return bool(lane["queues"]) and not is_stalled(lane)
+
+
+def fork_away() -> bool:
+    """True in a child that no terminal can reach. The parent is free to exit, which gives the shell back."""
+    if os.fork():
+        return False
+    os.setsid()
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in (STDIN, STDOUT, STDERR):
+        os.dup2(null, fd)
+    os.close(null)
+    return True
 
 
 # --- Commands ---
@@ -469,7 +582,7 @@ class Commands(Observer):
         screen: Screen,
         dialogs: Dialogs,
         background: Background,
-        ending: Future[int],
+        ending: Future[Ending],
     ) -> None:
         self._client = client
         self._terminal = terminal
@@ -601,6 +714,10 @@ class Commands(Observer):
         return await self._dialogs.ask(menu_of("undo the edits too? commands are not undone", choices))
 
     async def new(self) -> None:
+        if has_work(self._client):
+            others = await self._client.insist(self._client.sessions.others)
+            if not others:
+                raise Failure("/new would pause this run. Wait for it, abort it with Esc, or /detach from it.")
         self._client.switch_to_new_session()
 
     async def copy(self) -> None:
@@ -614,8 +731,11 @@ class Commands(Observer):
         purposes = {name: command.purpose for name, command in COMMANDS.items()}
         self._notices.add(help_pieces(purposes) + help_pieces(KEYS_HELP))
 
+    async def detach(self) -> None:
+        self._ending.resolve(Ending(0, sees_run_out=True))
+
     async def quit(self) -> None:
-        self._ending.resolve(0)
+        self._ending.resolve(Ending(0))
 
 
 class Command(NamedTuple):
@@ -633,6 +753,7 @@ COMMANDS = {
     "/new": Command(Commands.new, "start a new session"),
     "/copy": Command(Commands.copy, "copy the last answer"),
     "/help": Command(Commands.help, "show commands and keys"),
+    "/detach": Command(Commands.detach, "exit, and let the run go on", needs_session=False),
     "/quit": Command(Commands.quit, "exit; a run pauses, and a running command is stopped", needs_session=False),
 }
 KEYS_HELP = {
@@ -1739,6 +1860,157 @@ def path_completions(word: str, cwd: str) -> list[str]:
     return sorted(options)
 
 
+# --- Drafts ---
+# A terminal with something unsent keeps it in a folder of its own, drafts/ID, as two files. `draft.md` is the text.
+# `lock` names the terminal's directory, and is locked for as long as the terminal lives. The kernel frees a lock
+# however its holder dies, so a lock that can be had marks a draft to recover. Dialogs' editors are never saved.
+
+DRAFT_SAVE_S = 1
+DRAFT_LIFE_S = 30 * 24 * 3600  # For one whose directory nobody comes back to.
+
+
+class Drafts:
+    """Owns this terminal's folder, while it has one. `unsent` gives the text to keep there."""
+
+    def __init__(self, loop: Loop, unsent: Callable[[], str], warn: Callable[[str], None]) -> None:
+        self._unsent = unsent
+        self._warn = warn
+        self._directory = os.fsencode(os.getcwd())
+        self._saves = Throttle(loop, DRAFT_SAVE_S, self.save)
+        self._folder: DraftFolder | None = None
+        self._saved = ""
+        self._is_lent = False
+
+    def save_soon(self, urgent: bool = False) -> None:
+        self._saves.request(urgent)
+
+    def save(self) -> None:
+        if not self._is_lent:
+            self._keep(self._unsent())
+
+    def leave(self, text: str) -> None:
+        """Save this, and let the next terminal have it."""
+        self._saves.cancel()
+        self._keep(text)
+        if self._folder:
+            os.close(self._folder.lock)
+        self._folder = None
+        self._saved = ""
+
+    def recover(self) -> str:
+        """The drafts of this directory's dead terminals, which become this one's."""
+        abandoned = list(abandoned_folders(self._directory))
+        text = paragraphs(read_draft(folder.draft_path) for folder in abandoned)
+        self._keep(paragraphs([text, self._unsent()]))
+        for folder in abandoned:
+            folder.remove()
+        return text
+
+    @contextmanager
+    def lent(self, text: str) -> Iterator[str]:
+        """The path of the draft's file, which holds `text`, and is another program's to change meanwhile."""
+        path = self._write(text)
+        self._is_lent = True
+        try:
+            yield path
+        finally:
+            self._is_lent = False
+            self._saved = read_draft(path)
+
+    def _keep(self, text: str) -> None:
+        if not text.strip():
+            if self._folder:
+                self._folder.remove()
+            self._folder = None
+            self._saved = ""
+        elif text != self._saved:
+            try:
+                self._write(text)
+            except (OSError, Failure) as error:
+                self._warn(f"The draft cannot be saved: {getattr(error, 'strerror', error)}.")
+
+    def _write(self, text: str) -> str:
+        if not self._folder or not os.path.isdir(self._folder.path):
+            self._folder = new_draft_folder(self._directory)
+        path = self._folder.draft_path
+        with open(f"{path}.new", "wb", opener=open_private) as file:
+            file.write(text.encode(errors="replace"))
+            if text.endswith("\n"):
+                file.write(b"\n")  # Reading drops one, since editors add one.
+        os.replace(f"{path}.new", path)  # A kill in mid-write leaves the last whole draft.
+        self._saved = text
+        return path
+
+
+class DraftFolder(NamedTuple):
+    path: str
+    lock: int  # Held.
+
+    @property
+    def draft_path(self) -> str:
+        return os.path.join(self.path, "draft.md")
+
+    def remove(self) -> None:
+        """With whatever an editor has left in it. The lock goes last, so that a removal cut short is done again."""
+        with suppress(OSError):
+            for name in os.listdir(self.path):
+                if name != "lock":
+                    os.unlink(os.path.join(self.path, name))
+        os.close(self.lock)  # First, or NFS would keep the open file in the folder under another name.
+        with suppress(OSError):
+            os.unlink(os.path.join(self.path, "lock"))
+            os.rmdir(self.path)
+
+
+def new_draft_folder(directory: bytes) -> DraftFolder:
+    check_state_folder()
+    path = state_path("drafts", new_id())
+    os.makedirs(state_path("drafts"), 0o700, exist_ok=True)
+    os.mkdir(path, 0o700)
+    folder = DraftFolder(path, open_private(os.path.join(path, "lock"), os.O_RDWR))
+    try:
+        fcntl.flock(folder.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.write(folder.lock, directory)  # Only now, so that no one who is looking takes the lock first.
+    except OSError:
+        folder.remove()
+        raise
+    return folder
+
+
+def abandoned_folders(directory: bytes) -> Iterator[DraftFolder]:
+    """Those of one directory, locked. On the way, it removes any other that is abandoned and old."""
+    names = []
+    with suppress(OSError):
+        names = os.listdir(state_path("drafts"))
+    for name in names:
+        path = state_path("drafts", name)
+        with suppress(OSError), open(os.path.join(path, "lock"), "r+b") as lock:
+            is_here = lock.read() == directory
+            is_old = time.time() - os.stat(path).st_mtime > DRAFT_LIFE_S
+            if not is_here and not is_old:
+                continue
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # It raises while its terminal lives.
+            folder = DraftFolder(path, os.dup(lock.fileno()))
+            if is_here:
+                yield folder
+            else:
+                folder.remove()
+
+
+def read_draft(path: str) -> str:
+    """An editor may have saved it in any way."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+    except OSError:
+        return ""
+    try:
+        text = decode_text(data, path)
+    except Failure:  # It holds a NUL, as a paste can.
+        text = data.decode(errors="replace")
+    return text.replace("\r\n", "\n").removesuffix("\n")
+
+
 # --- Keys ---
 # mini reads the keyboard itself, because curses knows neither pastes nor the ways in which newer terminals report a key
 # with modifiers. A terminal sends one stream of bytes, in which Esc is both a key and the start of most others, and a
@@ -2243,6 +2515,7 @@ def round_figure(number: int) -> str:
 
 STDIN = 0
 STDOUT = 1
+STDERR = 2
 MODES_ON = "\x1b[?2004h\x1b[?1000h\x1b[?1006h"  # Bracketed paste, and the mouse for its wheel.
 MODES_OFF = "\x1b[?1006l\x1b[?1000l\x1b[?2004l"
 KEY_MODES_ON = "\x1b[>5u\x1b[>4;2m"  # kitty's and xterm's ways to ask that Shift+Enter differ from Enter.

@@ -1,9 +1,11 @@
 """The whole product in tmux."""
 
+import os
 import shutil
+import signal
 
 import pytest
-from harness import KEY, eventually, process_table
+from harness import KEY, LINUX, eventually, process_table
 from scripted import Say, error, use
 
 pytestmark = pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
@@ -29,7 +31,7 @@ def test_two_terminals_share_a_session_and_continue_brings_it_back(box):
     for pane in (first, second):
         pane.shows("> change it", "edit f.py", "+1 -1", "1 - a = 1", "1 + a = 2", "It is changed.")
         assert modes(pane) == "11"
-        pane.type("C-d").shows("--continue", "status=0")
+        pane.type("C-d").shows("--session", "status=0")
         assert modes(pane) == "00"
     opened(box, "--continue").shows("It is changed.").type("Up", " again", "Enter")
     assert last_prompt(box, 3) == "change it again"
@@ -184,3 +186,151 @@ def test_rewind_refuses_if_the_session_has_moved_on(box):
     box.attach(latest=True).call("lane.prompt", "from elsewhere")
     pane.shows("from elsewhere").type("Enter").shows("nothing was undone")
     assert (box.cwd / "new.py").exists()
+
+
+needs_linux = pytest.mark.skipif(not LINUX, reason="finds a box's processes through /proc")
+UNTIL_GO = "echo begun-$((1+1)); until [ -e go ]; do sleep 0.05; done; touch finished"
+
+
+def in_mid_command(box, **env):
+    box.connect()
+    box.script(use("bash", command=UNTIL_GO), Say("all through"))
+    return opened(box, **env).type("work", "Enter").shows("begun-2")
+
+
+def presentations(box):
+    """Terminals and stand-ins. The server is one that the box started, and so is told apart by its flag."""
+    start = " ".join(box.command)
+    return {pid for pid, words in box.processes().items() if words.startswith(start) and "--serve" not in words}
+
+
+def hang_up(box, pane):
+    """Returns once the process that had the terminal is gone."""
+    before = presentations(box)
+    pane.tmux("kill-server")
+    eventually(lambda: before - presentations(box))
+
+
+def saved_drafts(box):
+    return [path for path in box.state.glob("drafts/*/*") if path.name == "draft.md"]
+
+
+def wait_for_draft(box, text):
+    eventually(lambda: [path.read_text() for path in saved_drafts(box)] == [text])
+
+
+def let_finish(box):
+    (box.cwd / "go").touch()
+    eventually((box.cwd / "finished").exists)
+
+
+@needs_linux
+def test_a_run_outlives_a_hangup_and_then_nothing_lingers(box):
+    hang_up(box, in_mid_command(box))
+    let_finish(box)
+    eventually(lambda: not presentations(box) and not box.workers())
+    opened(box, "--continue").shows("all through")
+
+
+@needs_linux
+def test_a_run_outlives_a_hangup_in_the_external_editor_and_so_does_the_text(box):
+    (box.root / "editor").write_text('echo "saved outside" > "$1"; echo editing; exec sleep 600')
+    hang_up(box, in_mid_command(box, EDITOR=f"sh {box.root}/editor").type("C-g").shows("editing"))
+    let_finish(box)
+    opened(box, "--continue").shows("all through", "> saved outside")
+
+
+@needs_linux
+def test_a_follow_up_is_seen_out_too(box):
+    hang_up(box, in_mid_command(box).type("and then this", "M-Enter").shows("[follow-up]"))
+    let_finish(box)
+    assert last_prompt(box, 3) == "and then this"
+
+
+@needs_linux
+def test_input_that_was_not_acknowledged_at_a_hangup_is_still_delivered(box):
+    box.connect()
+    pane = opened(box)
+    box.server.send_signal(signal.SIGSTOP)
+    pane.type("in the nick of time", "Enter").hides("in the nick of time")
+    hang_up(box, pane)
+    box.server.kill()
+    assert last_prompt(box) == "in the nick of time"
+
+
+@needs_linux
+def test_a_stand_in_leaves_input_in_the_queue_of_a_failed_run(box):
+    box.connect()
+    box.script(use("bash", command=UNTIL_GO), error(401, "wrong key"))
+    pane = opened(box).type("work", "Enter").shows("begun-2").type("keep me", "M-Enter").shows("[follow-up]")
+    hang_up(box, pane)
+    let_finish(box)
+    eventually(lambda: not presentations(box))
+    assert [queued["kind"] for queued in box.attach(latest=True).first_snapshot["lane"]["queues"]] == ["followUp"]
+
+
+@needs_linux
+def test_a_stand_in_carries_the_run_through_a_crash(box):
+    hang_up(box, in_mid_command(box))
+    box.crash("worker")
+    box.requests(2)
+    eventually(lambda: not presentations(box))
+
+
+@needs_linux
+def test_a_stand_in_leaves_when_a_terminal_joins(box):
+    in_mid_command(box).type("/detach", "Enter").shows("The run goes on", "status=0")
+    (stand_in,) = presentations(box)
+    pane = opened(box).shows("begun-2")
+    eventually(lambda: stand_in not in presentations(box))
+    let_finish(box)
+    pane.shows("all through")
+
+
+@needs_linux
+def test_quitting_in_mid_run_leaves_no_stand_in(box):
+    in_mid_command(box).type("/quit", "Enter").shows("status=0")
+    eventually(lambda: not presentations(box) and not box.workers())
+
+
+def test_new_is_refused_where_it_would_pause_a_run(box):
+    in_mid_command(box).type("/new", "Enter").shows("/new would pause this run", "begun-2")
+
+
+def test_new_leaves_a_run_to_another_terminal(box):
+    first = in_mid_command(box)
+    opened(box).shows("begun-2").type("/new", "Enter").hides("begun-2")
+    let_finish(box)
+    first.shows("all through")
+
+
+@needs_linux
+def test_a_draft_comes_back_after_a_kill(box):
+    box.connect()
+    opened(box).type("half a thought")
+    wait_for_draft(box, "half a thought")
+    (terminal,) = presentations(box)
+    os.kill(terminal, signal.SIGKILL)
+    eventually(lambda: not presentations(box))
+    opened(box).shows("> half a thought")
+
+
+def test_a_draft_that_was_sent_leaves_no_file(box):
+    pane = opened(box).type("a whole thought")
+    wait_for_draft(box, "a whole thought")
+    pane.type("Enter").shows("done")
+    eventually(lambda: not list(box.state.glob("drafts/*")))
+
+
+@needs_linux
+def test_what_is_typed_into_a_dialog_is_not_saved(box):
+    box.providers(groq={"baseUrl": box.model.url})
+    box.connect()
+    pane = box.pane().shows("Anthropic").type("groq", "Enter").shows("API key for Groq").type(KEY).shows("•" * len(KEY))
+    hang_up(box, pane)
+    assert not saved_drafts(box)
+
+
+def test_text_saved_in_an_editor_that_exits_badly_is_kept(box):
+    (box.root / "editor").write_text('echo "a careful request" > "$1"; exit 1')
+    opened(box, EDITOR=f"sh {box.root}/editor").type("C-g").shows("> a careful request", "exited with status 1")

@@ -1,13 +1,15 @@
 """The pure parts of the view, with no terminal."""
 
 import itertools
+import os
 import random
 import unicodedata
 
 import pytest
 
 import mini_tui as tui
-from mini_tui import Choice, Editor, Key, KeyDecoder, Markdown, Screen, layout, menu_of, row_width
+from mini_proto import Loop
+from mini_tui import Choice, Drafts, Editor, Key, KeyDecoder, Markdown, Screen, layout, menu_of, row_width
 
 NASTY = [
     *[
@@ -309,3 +311,57 @@ def test_rewind_lists_prompts_from_before_a_compaction_and_no_commands():
 def test_rewind_says_that_an_old_sessions_changes_cannot_be_undone():
     report = tui.rewind_report([{"path": "/here/f.py", "undoable": False}], {"ok": True}, "/here")
     assert plain(tui.rows_of(report, 80))[-1] == " ! Changes by an older mini cannot be undone: f.py"
+
+
+def drafts_of(text="", warn=pytest.fail):
+    return Drafts(Loop(), lambda: text, warn)
+
+
+def test_a_live_terminals_draft_is_never_taken(home):
+    drafts_of("mine").save()
+    assert drafts_of().recover() == ""
+
+
+@pytest.mark.parametrize("text", ["two\nlines\n", "a NUL \0 and 漢字"])
+def test_a_draft_that_was_left_comes_back_as_it_was(home, text):
+    drafts_of().leave(text)
+    assert drafts_of().recover() == text
+
+
+def test_a_draft_comes_back_to_one_terminal_only(home):
+    drafts_of().leave("left")
+    drafts_of().recover()
+    assert drafts_of().recover() == ""
+
+
+def test_the_drafts_of_several_dead_terminals_become_one(home):
+    for text in ("one", "two"):
+        drafts_of().leave(text)
+    assert sorted(drafts_of().recover().split()) == ["one", "two"]
+    assert len(list(home.glob("drafts/*"))) == 1
+
+
+def test_a_draft_stays_in_its_directory(home, monkeypatch):
+    drafts_of().leave("left")
+    monkeypatch.chdir(home)
+    assert drafts_of().recover() == ""
+
+
+def test_a_draft_that_nobody_came_back_for_is_removed_in_the_end(home, monkeypatch):
+    drafts_of().leave("left")
+    os.utime(next(home.glob("drafts/*")), (0, 0))
+    monkeypatch.chdir(home)
+    drafts_of().recover()
+    assert not list(home.glob("drafts/*"))
+
+
+def test_a_draft_is_private(home):
+    drafts_of("mine").save()
+    assert {path.stat().st_mode & 0o777 for path in home.rglob("*")} == {0o700, 0o600}
+
+
+def test_a_draft_that_cannot_be_saved_gets_a_warning(home):
+    (home / "drafts").touch()
+    warnings = []
+    drafts_of("mine", warnings.append).save()
+    assert warnings == ["The draft cannot be saved: File exists."]
