@@ -10,7 +10,7 @@ a second terminal needs no code of its own, and neither does a crash: whatever t
 local state is only what no one else should see: the draft, the scroll position, a dialog and some notices.
 
 The lesson is The app, Standing in, Commands, The screen and The transcript.
-The appendices are Markdown, The editor, Drafts, Keys, Dialogs, Cells and The terminal.
+The appendices are Markdown, The editor, Completion, Drafts, Keys, Dialogs, Cells and The terminal.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ import codecs
 import curses
 import fcntl
 import functools
+import heapq
 import itertools
 import locale
 import os
@@ -55,6 +56,7 @@ from mini_proto import (
     Operation,
     Outcome,
     RunningTool,
+    ShellResult,
     Signal,
     Snapshot,
     Task,
@@ -104,7 +106,7 @@ def main(loop: Loop, client: Client, prompt: str = "") -> int:
     app = App(loop, client, Terminal(loop))
     staying = False
     try:
-        ending = loop.run(app.run())
+        ending = loop.run(app.run(prompt))
         staying = ending.sees_run_out and (app.outbox.is_busy or has_work(client))
     finally:
         app.close(staying)
@@ -124,12 +126,15 @@ class App(Observer):
         self.painter = Painter(loop, client, terminal, self.screen, self.outbox)
         self.background: Background = Background(loop, self.screen.notices, self._after_task)
         self.dialogs: Dialogs = Dialogs(self.screen, self.background, self.painter)
-        self.commands: Commands = Commands(client, terminal, self.screen, self.dialogs, self.background, self.ending)
+        self.commands: Commands = Commands(
+            loop, client, terminal, self.screen, self.dialogs, self.background, self.ending
+        )
+        self.completer: Completer = Completer(loop, client, self.screen, self.dialogs)
         self._loop = loop
         self._client = client
         self._terminal = terminal
 
-    async def run(self) -> Ending:
+    async def run(self, prompt: str) -> Ending:
         self._client.observers += [self, self.painter, self.commands]
         for number in ENDING_SIGNALS:
             self._loop.on_signal(number, functools.partial(self.ending.resolve, Ending(128 + number)))
@@ -137,6 +142,8 @@ class App(Observer):
         self._loop.on_signal(signal.SIGWINCH, self.painter.resize)
         self._loop.on_signal(signal.SIGTSTP, self.suspend)
         self._terminal.listen(self.press, self.hang_up)
+        if prompt.strip():
+            self.background.start(self.outbox.send_if_model(prompt))
         self.background.start(self._greet())
         ending = await self.ending
         if self._client.connected:
@@ -163,7 +170,7 @@ class App(Observer):
         self.screen.editor.history[:0] = earlier_input(snapshot["lane"]["transcript"])
         draft = self.drafts.recover()
         if draft:
-            self.screen.editor.give_back(draft)
+            self.screen.editor.give_back(Draft(draft))
             self.screen.notices.add(remark("An earlier terminal here left this draft. Ctrl+C clears it."))
         if not has_model(snapshot) and "error" not in snapshot["models"]:
             advice = "mini needs a model. Choose a hosted provider, or a server on this machine."
@@ -192,13 +199,21 @@ class App(Observer):
         self.drafts.save_soon(urgent=True)  # A prompt that has arrived must not come back as a draft.
 
     def submit(self, kind: InputKind) -> None:
+        """Enter: the draft is a command for the shell, one for mini, or else a prompt."""
         editor = self.screen.editor
-        if not editor.text.strip():
+        if editor.text.strip() in ("", "!"):
             return
         self.screen.notices.clear()
         self.screen.transcript.follow()
-        if editor.text.strip() in COMMANDS:
-            self.commands.start(editor.take().strip())
+        name, argument = split_command(editor.text)
+        objection = name and objection_to(name, argument)
+        if objection:
+            self.screen.notices.add(problem(f"{objection} To send it to the model, start it with a space."))
+        elif name:
+            editor.take()
+            self.commands.start(name, argument)
+        elif editor.is_shell:
+            self.background.start(self.outbox.run_in_shell(editor.take()))
         else:
             self.background.start(self.outbox.send(kind, editor.take()))
 
@@ -236,12 +251,13 @@ class App(Observer):
         """What the program saved is kept however it ends, and even if mini does not live to see it."""
         program = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
         editor = self.screen.editor
+        was_shell = editor.is_shell
         with self.drafts.lent(editor.text) as path:
             editor.set("")  # Queued input may come back meanwhile, and must not be overwritten.
             try:
                 await self._terminal.run(program, path)
             finally:
-                editor.give_back(read_draft(path))
+                editor.give_back(Draft(read_draft(path), was_shell))
 
     def on_snapshot(self) -> None:
         models = self._client.snapshot["models"]
@@ -280,7 +296,7 @@ APP_KEYS: dict[str, Callable[[App], object]] = {  # When no dialog is open. Any 
     "alt+up": App.unqueue,
     "escape": App.escape,
     "ctrl+c": App.interrupt,
-    "tab": lambda app: app.commands.complete(),
+    "tab": lambda app: app.completer.complete(),
     "ctrl+l": lambda app: app.commands.start("/model"),
     "shift+tab": lambda app: app.background.start(app.commands.next_thinking_level()),
     "ctrl+g": lambda app: app.dialogs.start(app.edit_outside()),
@@ -297,15 +313,34 @@ class Outbox:
         self._calls = 0  # In flight, in either direction.
         self._call_ended = Signal()
 
-    async def send(self, kind: InputKind, text: str) -> None:
-        """The id is chosen here, so the input can be sent again after a crash and still enter only once."""
+    async def send(self, kind: InputKind, draft: Draft) -> None:
+        with self._answering_for(draft) as entry_id:
+            await self._client.send(kind, draft.text, entry_id)
+
+    async def run_in_shell(self, draft: Draft) -> None:
+        command = draft.text.removeprefix("!").strip()
+        with self._answering_for(draft) as entry_id:
+            await self._client.command(lambda: self._client.lane.shell(command, entry_id))
+
+    async def send_if_model(self, prompt: str) -> None:
+        """For the command line's prompt. With no model, it waits in the editor."""
+        with self._answering_for(Draft(prompt)) as entry_id:
+            await self._client.until_connected()
+            if has_model(self._client.snapshot):
+                await self._client.send("followUp", prompt, entry_id)
+            else:
+                self._editor.give_back(Draft(prompt))
+
+    @contextmanager
+    def _answering_for(self, draft: Draft) -> Iterator[str]:
+        """Gives the entry's id. It is chosen here, so that input that is sent again after a crash enters only once."""
         entry_id = new_id()
-        self.unsent[entry_id] = text
+        self.unsent[entry_id] = draft.text
         with self._in_flight():
             try:
-                await self._client.send(kind, text, entry_id)
+                yield entry_id
             except Failure:
-                self._editor.give_back(text)
+                self._editor.give_back(draft)
                 raise
             finally:
                 del self.unsent[entry_id]
@@ -321,7 +356,7 @@ class Outbox:
                 # The first answer was lost with its connection, and the repeated call found the queue empty.
                 delivered = {entry["id"] for entry in self._client.snapshot["lane"]["transcript"]}
                 texts = [text_of(queued["message"]) for queued in queue_before if queued["entryId"] not in delivered]
-            self._editor.give_back(paragraphs(texts))
+            self._editor.give_back(Draft(paragraphs(texts)))
 
     @property
     def is_busy(self) -> bool:
@@ -432,26 +467,42 @@ def has_model(snapshot: Snapshot) -> bool:
     return bool(snapshot["lane"]["configuration"]["model"]["modelId"])
 
 
-def earlier_input(transcript: list[Entry]) -> list[str]:
-    return [text_of(message) for message in messages_of(transcript) if is_prompt(message)]
+def earlier_input(transcript: list[Entry]) -> list[Draft]:
+    drafts: list[Draft] = []
+    if transcript and transcript[0]["type"] == "compaction":
+        drafts += map(Draft, transcript[0].get("prompts", ()))
+    for message in messages_of(transcript):
+        if message["role"] == "user" and "shell" in message:
+            drafts.append(Draft(f"!{message['shell']['command']}", is_shell=True))
+        elif message["role"] == "user":
+            drafts.append(Draft(text_of(message)))
+    return drafts
 
 
 def parting_words(client: Client, draft: str, staying: bool) -> str:
     """What is left in the shell's scrollback."""
     parts = []
+    lane = client.replica
+    if lane:
+        parts.append(last_answer(lane).strip("\n"))
     if draft.strip():
         parts.append(f"Not sent: {draft}")
-    lane = client.replica
     if lane and (staying or lane["transcript"] or "lastResult" in lane):
         lead = "The run goes on. To come back" if staying else "To continue"
         parts.append(f"{lead}: {own_command()} --session {client.snapshot['sessionId']}")
-    return "".join(f"{printable(part)}\n" for part in parts)
+    return "\n".join(f"{printable(part)}\n" for part in parts if part)
 
 
 def own_command() -> str:
+    """How to start this same mini again, with the same sessions."""
+    import shlex
+
+    command = f"python3 {shlex.quote(sys.argv[0])}"
     if os.path.basename(sys.argv[0]) == "mini":
-        return "mini"
-    return f"python3 {sys.argv[0]}"
+        command = "mini"
+    if os.environ.get("MINI_HOME"):
+        return f"MINI_HOME={shlex.quote(state_path())} {command}"
+    return command
 
 
 # --- Standing in ---
@@ -577,6 +628,7 @@ class Commands(Observer):
 
     def __init__(
         self,
+        loop: Loop,
         client: Client,
         terminal: Terminal,
         screen: Screen,
@@ -584,6 +636,7 @@ class Commands(Observer):
         background: Background,
         ending: Future[Ending],
     ) -> None:
+        self._loop = loop
         self._client = client
         self._terminal = terminal
         self._screen = screen
@@ -596,37 +649,27 @@ class Commands(Observer):
     def _lane(self) -> LaneState:
         return self._client.snapshot["lane"]
 
-    def start(self, name: str) -> None:
-        self._dialogs.start(self._run(COMMANDS[name]))
+    def start(self, name: str, argument: str = "") -> None:
+        self._dialogs.start(self._run(COMMANDS[name], argument))
 
-    async def _run(self, command: Command) -> None:
+    async def _run(self, command: Command, argument: str) -> None:
         if command.needs_session:
             await self._client.until_connected()
-        await command.run(self)
+        if argument:
+            await command.run(self, argument)
+        else:
+            await command.run(self)
 
-    def complete(self) -> None:
-        """Tab: finish a command's name, or a path."""
-        editor = self._screen.editor
-        word = editor.text
-        options = commands_like(word)
-        if not options and self._client.replica:
-            word, options = completions(editor.before_cursor(), self._client.snapshot["cwd"])
-        shared = os.path.commonprefix(options)  # noqa: RUF071 (by character is what is wanted)
-        editor.insert(shared[len(word) :])
-        if len(options) > 1:
-            name_start = word.rfind("/", 1) + 1
-            self._screen.hint = "  ".join(option[name_start:] for option in options[:50])
+    async def model(self, typed: str = "") -> None:
+        model = named_model(typed) or await self._ask_for_model(typed)
+        await self._client.command(lambda: self._client.lane.setModel(model))
 
-    async def model(self) -> None:
-        await self._choose_model("")
-
-    async def _choose_model(self, typed: str) -> None:
+    async def _ask_for_model(self, typed: str) -> ModelRef:
         title = "model: type to filter, or PROVIDER/ID"
         menu = Menu(title, lambda typed: model_choices(self._client.snapshot, typed))
         menu.editor.set(typed)
         self._background.start(self._refresh_models())
-        model = await self._dialogs.ask(menu)
-        await self._client.command(lambda: self._client.lane.setModel(model))
+        return await self._dialogs.ask(menu)
 
     async def _refresh_models(self) -> None:
         await self._client.command(self._client.models.refresh)
@@ -646,7 +689,7 @@ class Commands(Observer):
         self._notices.add(success(f"{account['name']} is ready."))
         models = [model for model in self._client.snapshot["models"]["models"] if model["provider"] == account["id"]]
         if len(models) > 1 or self._lane["configuration"]["model"]["provider"] != account["id"]:
-            await self._choose_model(f"{account['id']}/")
+            await self.model(f"{account['id']}/")
 
     def on_models(self, event: ModelsEvent) -> None:
         if event["type"] == "prompt" and self._screen.dialog:
@@ -699,7 +742,7 @@ class Commands(Observer):
             raise Failure("The session has moved on meanwhile, so nothing was undone. Try /rewind again.")
         parent_id = branch[index]["parentId"]
         outcome = await self._client.command(lambda: self._client.lane.navigate(parent_id, restore))
-        self._screen.editor.give_back(prompt)
+        self._screen.editor.give_back(Draft(prompt))
         self._notices.add(rewind_report(changes, outcome, self._client.snapshot["cwd"]))
 
     async def _ask_to_restore(self, changes: list[ChangedFile]) -> bool:
@@ -727,8 +770,16 @@ class Commands(Observer):
         self._terminal.copy(answer)
         self._notices.add(remark("The last answer was sent to the clipboard."))
 
+    async def log(self) -> None:
+        branch = await self._client.whole_branch()
+        if not branch:
+            raise Failure("There is nothing to show yet.")
+        text = await self._loop.in_thread(lambda: printable(branch_as_markdown(branch)))
+        await self._terminal.run(os.environ.get("PAGER") or DEFAULT_PAGER, piped=text)
+
     async def help(self) -> None:
         purposes = {name: command.purpose for name, command in COMMANDS.items()}
+        purposes["!COMMAND"] = "run it in the shell; the model sees it with your next prompt"
         self._notices.add(help_pieces(purposes) + help_pieces(KEYS_HELP))
 
     async def detach(self) -> None:
@@ -741,17 +792,19 @@ class Commands(Observer):
 class Command(NamedTuple):
     run: Callable[..., Awaitable[None]]
     purpose: str
+    takes_argument: bool = False
     needs_session: bool = True
 
 
 COMMANDS = {
-    "/model": Command(Commands.model, "choose a model"),
+    "/model": Command(Commands.model, "choose a model, or name one: /model PROVIDER/ID", takes_argument=True),
     "/login": Command(Commands.login, "add a provider's key, or a local server"),
     "/logout": Command(Commands.logout, "forget a stored login"),
     "/compact": Command(Commands.compact, "summarise the older part of the conversation"),
     "/rewind": Command(Commands.rewind, "go back to before an earlier prompt, and put the files back"),
     "/new": Command(Commands.new, "start a new session"),
     "/copy": Command(Commands.copy, "copy the last answer"),
+    "/log": Command(Commands.log, "read, search and copy the whole conversation in $PAGER"),
     "/help": Command(Commands.help, "show commands and keys"),
     "/detach": Command(Commands.detach, "exit, and let the run go on", needs_session=False),
     "/quit": Command(Commands.quit, "exit; a run pauses, and a running command is stopped", needs_session=False),
@@ -761,11 +814,33 @@ KEYS_HELP = {
     "Ctrl+J": "new line (or Shift+Enter). Ctrl+G: edit in $EDITOR",
     "Esc": "abort. Alt+Up: only take queued text back",
     "Ctrl+C": "clear the draft, abort, or exit. Ctrl+D: exit. Ctrl+Z: suspend",
-    "Up Down": "lines, then history. Tab: complete a path. Readline keys work",
+    "Up Down": "lines, then history. Readline keys work",
+    "Tab": "complete a command, a path, or part of a file's name",
     "PgUp PgDn": "scroll, as does the wheel. Hold Shift to select text",
-    "Ctrl+O": "unfold tool output",
+    "Ctrl+O": "unfold commands, their output, diffs and long prompts",
     "Ctrl+L": "choose a model. Shift+Tab: thinking level",
 }
+COMMAND_WORD = r"/(?:[^\W\d][^\s/.]*)?(?!\S)"  # With a second slash or a dot, it is a path.
+DEFAULT_PAGER = "$(command -v less || echo more)"
+
+
+def split_command(text: str) -> tuple[str, str]:
+    """The `/word` that a text starts with, and the rest. Both are empty if the text is a prompt."""
+    found = re.match(COMMAND_WORD, text)
+    if not found:
+        return "", ""
+    name = found[0]
+    if name not in COMMANDS and name != "/" and os.path.lexists(name):  # As in "/tmp is full".
+        return "", ""
+    return name, text[found.end() :].strip()
+
+
+def objection_to(name: str, argument: str) -> str:
+    if name not in COMMANDS:
+        return f"There is no command {name[:40]}; /help lists them."
+    if argument and not COMMANDS[name].takes_argument:
+        return f"{name} takes nothing after it."
+    return ""
 
 
 def commands_like(text: str) -> list[str]:
@@ -816,7 +891,7 @@ def file_list(names: set[str]) -> str:
 
 
 def last_answer(lane: LaneState) -> str:
-    for message in reversed(list(messages_of(lane["transcript"]))):
+    for message in messages_before(lane["transcript"], len(lane["transcript"])):
         if message["role"] == "assistant" and text_of(message).strip():
             return text_of(message)
     return ""
@@ -910,6 +985,8 @@ class Screen:
             return "reconnecting", YELLOW
         if lane["operation"]:
             return status_of(lane["operation"], now)
+        if self.editor.is_shell:
+            return "enter runs this in the shell", YELLOW
         return "", DIM
 
     def _waiting(self, lane: LaneState, stranded: list[str], width: int) -> list[Row]:
@@ -918,6 +995,8 @@ class Screen:
         if len(queue) > QUEUE_ROWS:
             labelled.append(("… ", f"{len(queue) - QUEUE_ROWS} more"))
         labelled += [("[sending] ", text) for text in stranded]
+        if self.dialog and self.editor.text:
+            labelled.append(("[draft] ", self.editor.text))
         if self.hint:
             labelled.append(("", self.hint))
         return rows_of((Piece(one_row, text[:500], DIM, label, YELLOW) for label, text in labelled), width)
@@ -951,6 +1030,8 @@ def status_of(operation: Operation, now: int) -> Span:
     doing = "working"
     if operation["kind"] == "compaction" or operation.get("compacting"):
         doing = "compacting"
+    elif operation["kind"] == "shell":
+        doing = "running"
     if "resumed" in operation:
         doing = f"resumed · {doing}"
     return f"{doing} {duration(now - operation['startedAt'])} · esc aborts", CYAN
@@ -1002,7 +1083,13 @@ def context_fact(snapshot: Snapshot, context: int) -> Span:
 def usage_facts(lane: LaneState) -> Row:
     usage = lane["stats"]["usage"]
     sent = usage["input"] + usage["cacheRead"] + usage["cacheWrite"]
-    return [(f"   ↑{round_figure(sent)} ↓{round_figure(usage['output'])}", DIM)]
+    facts = []
+    if "cost" in usage:
+        facts.append(dollars(usage["cost"]))
+    if usage["cacheRead"] > 0:
+        facts.append(f"cached {usage['cacheRead'] / sent:.0%}")
+    facts.append(f"↑{round_figure(sent)} ↓{round_figure(usage['output'])}")
+    return [(f"   {fact}", DIM) for fact in facts]
 
 
 def from_home(path: str) -> str:
@@ -1021,11 +1108,15 @@ def from_home(path: str) -> str:
 PIECE_CHARACTERS = 3000  # A longer line becomes several pieces, so that no layout depends on the size of the whole.
 CACHED_ENTRIES = 500
 FOLDED_OUTPUT_LINES = 5
+FOLDED_SHELL_LINES = 20  # The user ran it in order to read this.
 FOLDED_DIFF_LINES = 30
-FOLDED_PROMPT_LINES = 20
+FOLDED_COMMAND_ROWS = 5
+PROMPT_END_LINES = 8  # A long prompt shows this much of its start, and of its end,
+PROMPT_END_CHARACTERS = 600  # or this much, whichever is less.
 INDENT = "    "
 STOP_REMARKS = {"length": "Cut short at the model's output limit.", "aborted": "Aborted."}
 DIFF_COLOURS = {"+": GREEN, "-": RED}
+SHELL = "!"  # In the place of a tool's name, for a command of the user's own.
 RUNNING: Span = ("◐", YELLOW)
 SUCCEEDED: Span = ("●", GREEN)
 FAILED: Span = ("✗", RED)
@@ -1132,7 +1223,8 @@ class Transcript:
                 self._streaming_parsers = {}
             pieces += assistant_pieces(operation["streamingMessage"], self._streaming_parsers)
         for tool in operation["runningTools"]:
-            pieces += running_pieces(tool, now, self._unfolded)
+            name = SHELL if operation["kind"] == "shell" else tool["toolName"]
+            pieces += running_pieces(name, tool, now, self._unfolded)
         if "retry" in operation:
             pieces += warning(operation["retry"]["error"])
         return pieces
@@ -1180,16 +1272,25 @@ def entry_pieces(transcript: list[Entry], index: int, unfolded: bool) -> list[Pi
     entry = transcript[index]
     if entry["type"] == "compaction":
         return compaction_pieces(entry, unfolded)
-    earlier = messages_of(transcript[before] for before in reversed(range(index)))
-    return message_pieces(entry["message"], earlier, unfolded)
+    return message_pieces(entry["message"], messages_before(transcript, index), unfolded)
+
+
+def messages_before(entries: list[Entry], index: int) -> Iterator[Message]:
+    """Nearest first."""
+    for before in reversed(range(index)):
+        yield from reversed(list(messages_of([entries[before]])))
 
 
 def compaction_pieces(entry: CompactionEntry, unfolded: bool) -> list[Piece]:
     heading = f"Compacted from {round_figure(entry['tokensBefore'])} tokens"
     if unfolded:
         pieces = remark(heading, MAGENTA, "◆ ") + Markdown(DIM).update(entry["summary"])
+        for prompt in entry.get("prompts", ()):
+            pieces += remark(prompt, DIM, "> ")
+        if entry.get("changedFiles"):
+            pieces += remark(f"Files changed: {', '.join(entry['changedFiles'])}")
     else:
-        pieces = remark(f"{heading} · ctrl+o shows the summary", MAGENTA, "◆ ")
+        pieces = remark(f"{heading} · ctrl+o shows what was kept", MAGENTA, "◆ ")
     tail = entry["retainedTail"]
     for index, message in enumerate(tail):
         pieces += message_pieces(message, reversed(tail[:index]), unfolded)
@@ -1202,6 +1303,8 @@ def message_pieces(message: Message, earlier: Iterable[Message], unfolded: bool)
         return assistant_pieces(message, {})
     if message["role"] == "toolResult":
         return result_pieces(message, arguments_of(message, earlier), unfolded)
+    if "shell" in message:
+        return shell_pieces(message["shell"], unfolded)
     return prompt_pieces(text_of(message), unfolded)
 
 
@@ -1214,10 +1317,24 @@ def arguments_of(result: ToolResultMessage, earlier: Iterable[Message]) -> Json:
 
 
 def prompt_pieces(text: str, unfolded: bool) -> list[Piece]:
-    pieces = plain_pieces(text, CYAN | BOLD, "> ", CYAN | BOLD)
-    if unfolded or len(pieces) <= FOLDED_PROMPT_LINES:
-        return [BLANK, *pieces]
-    return [BLANK, *pieces[:FOLDED_PROMPT_LINES], fold_mark(len(pieces) - FOLDED_PROMPT_LINES, "  ")]
+    """A long one folds in its middle: it is often a pasted log, and the question comes before it or after."""
+    style = CYAN | BOLD
+    head = "\n".join(text[:PROMPT_END_CHARACTERS].split("\n")[:PROMPT_END_LINES])
+    tail = "\n".join(text[-PROMPT_END_CHARACTERS:].split("\n")[-PROMPT_END_LINES:])
+    middle = text[len(head) : len(text) - len(tail)]
+    hidden_lines = middle.strip("\n").count("\n") + 1
+    is_short = hidden_lines <= PROMPT_END_LINES // 2 and len(middle) <= PROMPT_END_CHARACTERS
+    if unfolded or is_short:
+        return remark(text, style, "> ")
+    return [*remark(head, style, "> "), fold_mark(hidden_lines, "  "), *plain_pieces(tail, style, "  ")]
+
+
+def shell_pieces(shell: ShellResult, unfolded: bool) -> list[Piece]:
+    arguments = {"command": shell["command"]}
+    if shell["isError"]:
+        return call_pieces(SHELL, arguments, FAILED, "", unfolded) + failure_pieces(SHELL, shell["output"], unfolded)
+    output = output_pieces(shell["output"], unfolded, FOLDED_SHELL_LINES)
+    return call_pieces(SHELL, arguments, SUCCEEDED, "", unfolded) + output
 
 
 def assistant_pieces(message: AssistantMessage, parsers: dict[int, Markdown]) -> list[Piece]:
@@ -1240,15 +1357,23 @@ def assistant_pieces(message: AssistantMessage, parsers: dict[int, Markdown]) ->
 
 
 def arriving_pieces(call: ToolCall) -> list[Piece]:
-    return [BLANK, Piece(one_row, f"{call['name']} …", DIM, "○ ", DIM)]
+    progress = ""
+    if "received" in call:
+        progress = f"{round_figure(call['received'])} characters"
+    return [BLANK, Piece(one_row, f"{call['name']} …", DIM, "○ ", DIM, progress)]
 
 
-def running_pieces(tool: RunningTool, now: int, unfolded: bool) -> list[Piece]:
-    pieces = call_pieces(tool["toolName"], tool["args"], RUNNING, duration(now - tool["startedAt"]), unfolded)
-    if "result" in tool:
-        lines = text_of(tool["result"]).split("\n")
-        pieces += [Piece(one_row, line, DIM, INDENT) for line in lines[-FOLDED_OUTPUT_LINES:]]
-    return pieces
+def running_pieces(name: str, tool: RunningTool, now: int, unfolded: bool) -> list[Piece]:
+    pieces = call_pieces(name, tool["args"], RUNNING, duration(now - tool["startedAt"]), unfolded)
+    if "result" not in tool:
+        return pieces
+    tail = text_of(tool["result"])
+    if unfolded:
+        return pieces + plain_pieces(tail, DIM, INDENT)
+    lines = tail.rstrip("\n").split("\n")
+    if len(lines) > FOLDED_OUTPUT_LINES:  # Only the end of the output is here, so there is no count to give.
+        pieces.append(Piece(one_row, "… ctrl+o", DIM, INDENT))
+    return pieces + [Piece(one_row, line, DIM, INDENT) for line in lines[-FOLDED_OUTPUT_LINES:]]
 
 
 def result_pieces(result: ToolResultMessage, arguments: Json, unfolded: bool) -> list[Piece]:
@@ -1275,13 +1400,30 @@ def call_pieces(name: str, arguments: Json, mark: Span, note: str, unfolded: boo
     symbol, colour = mark
     lead = f"{symbol} {visible(name[:30])} "
     subject = subject_of(arguments)
-    first_line, _, rest = subject.partition("\n")
-    if rest:
-        first_line += " …"
-    pieces = [BLANK, Piece(one_row, first_line, PLAIN, lead, colour | BOLD, note)]
-    if unfolded and name == "bash":
-        pieces += plain_pieces(subject, PLAIN, "  $ ", DIM)
-    return pieces
+    if not unfolded or not subject:
+        return [BLANK, Piece(folded_subject, subject, PLAIN, lead, colour | BOLD, note)]
+    first, *rest = plain_pieces(pictured(subject), PLAIN, lead, colour | BOLD)
+    return [BLANK, first._replace(draw=whole_subject, note=note), *rest]
+
+
+def whole_subject(piece: Piece, width: int) -> list[Row]:
+    note = shorten(piece.note, width // 2)
+    rows = []
+    for line in piece.text.split("\n"):
+        rows += wrap([(visible(line), piece.style)], room_beside(note, width))
+    rows[0] = with_note(rows[0], note, width)
+    return rows
+
+
+def folded_subject(piece: Piece, width: int) -> list[Row]:
+    """mini runs commands without asking, so it shows them whole, or says that there is more."""
+    enough = 4 * width * (FOLDED_COMMAND_ROWS + 1)
+    rows = whole_subject(piece._replace(text=pictured(piece.text[:enough])), width)
+    if len(rows) <= FOLDED_COMMAND_ROWS + 1 and len(piece.text) <= enough:  # The mark takes a row too.
+        return rows
+    lines = piece.text.count("\n") + 1
+    size = count(lines, "line") if lines > 1 else f"{round_figure(len(piece.text))} characters"
+    return [*rows[:FOLDED_COMMAND_ROWS], [(f"… {size} in all · ctrl+o", DIM)]]
 
 
 def subject_of(arguments: Json) -> str:
@@ -1293,22 +1435,23 @@ def subject_of(arguments: Json) -> str:
 
 
 def failure_pieces(name: str, text: str, unfolded: bool) -> list[Piece]:
-    if name == "bash":  # Its last line says how it ended.
+    if name in ("bash", SHELL):  # Its last line says how it ended.
         output, _, verdict = text.rpartition("\n")
-        return output_pieces(output, unfolded) + plain_pieces(verdict, RED, INDENT)
+        limit = FOLDED_SHELL_LINES if name == SHELL else FOLDED_OUTPUT_LINES
+        return output_pieces(output, unfolded, limit) + plain_pieces(verdict, RED, INDENT)
     pieces = plain_pieces(text, RED, INDENT)
     if unfolded:
         return pieces
     return first_of(pieces, FOLDED_OUTPUT_LINES)
 
 
-def output_pieces(text: str, unfolded: bool) -> list[Piece]:
+def output_pieces(text: str, unfolded: bool, limit: int = FOLDED_OUTPUT_LINES) -> list[Piece]:
     """Folded, it keeps its end."""
     if unfolded or not text:
         return plain_pieces(text, DIM, INDENT)
     lines = text.rstrip("\n").split("\n")
     pieces = []
-    hidden = len(lines) - FOLDED_OUTPUT_LINES
+    hidden = len(lines) - limit
     if hidden > 1:  # The mark takes a row too.
         pieces.append(fold_mark(hidden))
         lines = lines[hidden:]
@@ -1633,6 +1776,62 @@ def table_rows(line: list[Row], widths: list[int], to_right: set[int]) -> list[R
     return rows
 
 
+def branch_as_markdown(branch: list[Entry]) -> str:
+    """The other direction, for /log. Nothing is wrapped or folded, so whatever is copied from it is as it was."""
+    sections = []
+    for index, entry in enumerate(branch):
+        if entry["type"] == "compaction":
+            sections += ["## Compacted", entry["summary"]]
+        else:
+            sections += message_as_markdown(entry["message"], messages_before(branch, index))
+    return paragraphs(sections) + "\n"
+
+
+def message_as_markdown(message: Message, earlier: Iterable[Message]) -> list[str]:
+    if message["role"] == "toolResult":
+        return result_as_markdown(message, arguments_of(message, earlier))
+    if message["role"] == "user" and "shell" in message:
+        shell = message["shell"]
+        return ["## You ran", fenced(shell["command"], "sh"), fenced(shell["output"])]
+    if message["role"] == "user":
+        return ["## You", text_of(message)]
+    sections = []
+    for block in message["content"]:
+        if block["type"] == "text":
+            sections.append(block["text"])
+        elif block["type"] == "thinking" and block["thinking"].strip():
+            sections.append("> " + block["thinking"].strip().replace("\n", "\n> "))
+    ending = message.get("errorMessage") or STOP_REMARKS.get(message["stopReason"])
+    if ending:
+        sections.append(f"*{ending}*")
+    if not sections:
+        return []
+    return [f"## {message['model']}", *sections]
+
+
+def result_as_markdown(result: ToolResultMessage, arguments: Json) -> list[str]:
+    name = result["toolName"]
+    details = result.get("details", {})
+    if name == "bash":
+        return ["### bash", fenced(subject_of(arguments), "sh"), fenced(text_of(result))]
+    heading = f"### {name} {subject_of(arguments)}"
+    if "diff" in details:
+        return [heading, fenced(re.sub(r"(?m)^(.)\d+ ", r"\1", details["diff"]), "diff")]
+    if name == "write" and not result["isError"]:
+        return [heading, fenced(str(arguments.get("content", "")))]
+    return [heading, fenced(text_of(result))]
+
+
+def fenced(text: str, language: str = "") -> str:
+    if not text:
+        return ""
+    fence = "```"
+    if fence in text:
+        fence = max(re.findall("`+", text)) + "`"
+    body = text.removesuffix("\n")
+    return f"{fence}{language}\n{body}\n{fence}"
+
+
 # --- The editor ---
 # A draft is one string and an offset into it. Each key is a *place*, such as the start of the word, and a verb: move,
 # delete or cut. Rows are derived when they are needed and only around the cursor, so a pasted megabyte costs a
@@ -1640,11 +1839,14 @@ def table_rows(line: list[Row], widths: list[int], to_right: set[int]) -> list[R
 
 REACH = 2000  # How many characters on each side of the cursor are laid out.
 PROMPT_LEAD = " > "
+SCRIPTS_WITH_TYPED_MARKS = "[\u0590-\u109f\u1780-\u17ff]"  # From Hebrew to Burmese, and Khmer.
 LEFT = UP = -1
 RIGHT = DOWN = 1
-# One picture for each control character, so that columns and offsets still agree.
-PICTURES = {point: 0x2400 + point for point in range(32) if chr(point) != "\t"}
-PICTURES |= dict.fromkeys((*range(127, 160), *range(0x2028, 0x202F), *range(0x2066, 0x206A)), 0xFFFD)
+
+
+class Draft(NamedTuple):
+    text: str
+    is_shell: bool = False  # It starts with a "!" that was typed. One that was pasted must never run anything.
 
 
 class Editor:
@@ -1653,41 +1855,46 @@ class Editor:
     def __init__(self, text: str = "", masked: bool = False) -> None:
         self.text = text
         self.cursor = len(text)
-        self.history: list[str] = []
+        self.is_shell = False
+        self.history: list[Draft] = []
         self._masked = masked
         self._recalled = 0  # How far back in the history.
-        self._set_aside: dict[int, str] = {}  # What was in the editor when it moved on, by how far back that was.
+        self._set_aside: dict[int, Draft] = {}  # What was in the editor when it moved on, by how far back that was.
         self._cut = ""
         self._after_cut: tuple[str, int] | None = None  # The text and cursor that the last cut left.
         self._width = 80
         self._top = 0  # The offset of the first row in view.
 
     def press(self, key: Key) -> None:
-        if key.text:
-            self.insert(key.text)
-        elif key.name in EDITING_KEYS:
+        if key.name in EDITING_KEYS:
             EDITING_KEYS[key.name](self)
+        elif key.text:
+            at_start = self.cursor == 0
+            self.insert(key.text)
+            if at_start:
+                self.is_shell = key.name == "text" and key.text.startswith("!")
 
-    def set(self, text: str) -> None:
+    def set(self, text: str, is_shell: bool = False) -> None:
         self.text = text
         self.cursor = len(text)
+        self.is_shell = is_shell and text.startswith("!")
 
-    def take(self) -> str:
+    def take(self) -> Draft:
         """Sending an earlier prompt brings back the draft that was set aside for it."""
-        taken = self.text
+        taken = Draft(self.text, self.is_shell)
         if taken not in self.history[-1:]:
             self.history.append(taken)
         self.set("")
         if self._recalled:
-            self.set(self._set_aside[0])
+            self.set(*self._set_aside[0])
         self._recalled = 0
         self._set_aside = {}
         return taken
 
-    def give_back(self, text: str) -> None:
-        """It goes before whatever has been typed since."""
-        if text:
-            self.set(paragraphs([text, self.text]))
+    def give_back(self, draft: Draft) -> None:
+        """It goes before whatever has been typed since, which must not become part of a shell command."""
+        if draft.text:
+            self.set(paragraphs([draft.text, self.text]), draft.is_shell and not self.text)
 
     def insert(self, text: str) -> None:
         self._replace(self.cursor, self.cursor, text)
@@ -1721,6 +1928,8 @@ class Editor:
         self.insert(self._cut)
 
     def _replace(self, start: int, end: int, text: str) -> None:
+        if start == 0 and (end or text):
+            self.is_shell = False
         self.text = self.text[:start] + text + self.text[end:]
         self.cursor = start + len(text)
 
@@ -1733,6 +1942,12 @@ class Editor:
         while 0 < place < len(self.text) and not cells(self.text[place]):
             place += step
         return place
+
+    def last_keystroke(self) -> int:
+        """Where Backspace goes. In Thai and its like, a vowel or tone mark has a key of its own, and goes alone."""
+        if re.match(SCRIPTS_WITH_TYPED_MARKS, self.before_cursor()[-1:]):
+            return self.cursor - 1
+        return self.character(LEFT)
 
     def word(self, step: int, is_inside: Callable[[str], bool] = str.isalnum) -> int:
         """The far edge of the next word: first past what is between words, and then past the word."""
@@ -1755,7 +1970,7 @@ class Editor:
     def vertical(self, step: int) -> None:
         """A row up or down. Past the first or last row is the history."""
         rows, here = self._rows()
-        if not 0 <= here + step < len(rows):
+        if self._is_just_recalled() or not 0 <= here + step < len(rows):
             self._recall(self._recalled - step)
             return
         column = width_of(self.text[rows[here][0] : self.cursor])
@@ -1764,15 +1979,21 @@ class Editor:
             end -= 1
         self.cursor = min(fit(self.text, start, column), end)
 
+    def _is_just_recalled(self) -> bool:
+        """Then the user is going through the history, and does not want each of a long prompt's rows on the way."""
+        if not self._recalled or self.cursor < len(self.text):
+            return False
+        return self.text == self.history[-self._recalled].text
+
     def _recall(self, back: int) -> None:
         if not 0 <= back <= len(self.history):
             return
-        self._set_aside[self._recalled] = self.text
+        self._set_aside[self._recalled] = Draft(self.text, self.is_shell)
         self._recalled = back
         if back in self._set_aside:
-            self.set(self._set_aside[back])
+            self.set(*self._set_aside[back])
         else:
-            self.set(self.history[-back])
+            self.set(*self.history[-back])
 
     def _rows(self) -> tuple[list[tuple[int, int]], int]:
         """The bounds of the rows around the cursor, and which of them it is on."""
@@ -1801,7 +2022,7 @@ class Editor:
         return View(shown, here - top, column)
 
     def _shown(self, start: int, end: int) -> str:
-        text = well_formed(self.text[start:end].translate(PICTURES).replace("\t", INDENT))
+        text = well_formed(pictured(self.text[start:end]).replace("\t", INDENT))
         if self._masked:
             return "•" * len(text)
         return text
@@ -1816,7 +2037,7 @@ EDITS: dict[str, Callable[[Editor], object]] = {
     "end ctrl+e": lambda editor: editor.move(editor.line_end()),
     "up ctrl+p": lambda editor: editor.vertical(UP),
     "down ctrl+n": lambda editor: editor.vertical(DOWN),
-    "backspace shift+backspace ctrl+h": lambda editor: editor.delete(editor.character(LEFT)),
+    "backspace shift+backspace ctrl+h": lambda editor: editor.delete(editor.last_keystroke()),
     "delete ctrl+d": lambda editor: editor.delete(editor.character(RIGHT)),
     "ctrl+k": lambda editor: editor.cut(max(editor.line_end(), editor.character(RIGHT))),
     "ctrl+u": lambda editor: editor.cut(min(editor.line_start(), editor.character(LEFT))),
@@ -1833,8 +2054,90 @@ def paragraphs(texts: Iterable[str]) -> str:
     return "\n\n".join(filter(None, texts))
 
 
+# --- Completion ---
+# Tab finishes a command or a path, as a shell does. If nothing starts so, it looks for the word inside the names of the
+# repository's files. They are listed afresh each time and on a thread, so the list is never stale, and typing never
+# waits for it.
+
 WORD_BREAK = r"[\s\"'`(@]"
 MAX_PATH_WORDS = 8
+MAX_OPTIONS = 200
+MAX_WALKED_FILES = 200_000  # Outside a repository, where the directory may be a whole disk.
+LISTING_S = 10
+# A repository's own configuration can name a program for git to run, as its file system monitor.
+LIST_FILES = ["git", "-c", "core.fsmonitor=false", "ls-files", "-z", "--cached", "--others", "--exclude-standard", ":/"]
+
+
+class Completer:
+    """What Tab does. It keeps no state."""
+
+    def __init__(self, loop: Loop, client: Client, screen: Screen, dialogs: Dialogs) -> None:
+        self._loop = loop
+        self._client = client
+        self._screen = screen
+        self._editor = screen.editor
+        self._dialogs = dialogs
+
+    def complete(self) -> None:
+        word = self._editor.text
+        options = commands_like(word)
+        if not options and self._client.replica:
+            word, options = completions(self._editor.before_cursor(), self._client.snapshot["cwd"])
+            if not options:
+                self._dialogs.start(self._search(self._client.snapshot["cwd"]))
+        shared = os.path.commonprefix(options)  # noqa: RUF071 (by character is what is wanted)
+        self._editor.insert(shared[len(word) :])
+        if len(options) > 1:
+            name_start = word.rfind("/", 1) + 1
+            self._screen.hint = "  ".join(option[name_start:] for option in options[:MAX_OPTIONS])
+
+    async def _search(self, cwd: str) -> None:
+        editor = self._editor
+        word = re.split(WORD_BREAK, editor.before_cursor())[-1]
+        if not word:
+            return
+        asked_at = (editor.text, editor.cursor)
+        paths = await self._loop.in_thread(lambda: files_like(word, files_of(cwd)))
+        if asked_at != (editor.text, editor.cursor):
+            return  # The user has typed on.
+        if not paths:
+            self._screen.hint = f"no file's name holds {word}"
+            return
+        path = paths[0]
+        if len(paths) > 1:
+            choices = [Choice(each, "", each) for each in paths]
+            path = await self._dialogs.ask(menu_of(f"files like {word}", choices))
+        if asked_at == (editor.text, editor.cursor):
+            editor.delete(editor.cursor - len(word))
+            editor.insert(path)
+
+
+def files_like(word: str, paths: Iterable[str]) -> list[str]:
+    """Best first: those with the word in their own name, and not only in a folder's; and then the shorter."""
+    word = word.lower()
+    found = {path for path in paths if word in path.lower()}
+    ranked = ((word not in os.path.basename(path).lower(), len(path), path) for path in found)
+    return [path for _, _, path in heapq.nsmallest(MAX_OPTIONS, ranked)]
+
+
+def files_of(cwd: str) -> Iterable[str]:
+    """Those of the repository that git does not ignore, as paths from `cwd`."""
+    from subprocess import DEVNULL, SubprocessError, check_output
+
+    try:
+        listing = check_output(LIST_FILES, cwd=cwd, stdin=DEVNULL, stderr=DEVNULL, timeout=LISTING_S)
+    except (OSError, SubprocessError):
+        return itertools.islice(files_under(cwd), MAX_WALKED_FILES)
+    # One at a time, because a single call that split it all would hold up the loop's thread.
+    return (found[0] for found in re.finditer("[^\0]+", os.fsdecode(listing)))
+
+
+def files_under(cwd: str) -> Iterator[str]:
+    for folder, subfolders, names in os.walk(cwd):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        prefix = os.path.join(folder, "").removeprefix(os.path.join(cwd, ""))
+        for name in names:
+            yield prefix + name
 
 
 def completions(before: str, cwd: str) -> tuple[str, list[str]]:
@@ -1918,7 +2221,7 @@ class Drafts:
             self._saved = read_draft(path)
 
     def _keep(self, text: str) -> None:
-        if not text.strip():
+        if not text.strip() or text.startswith("/login "):  # What follows that word is likely to be a key.
             if self._folder:
                 self._folder.remove()
             self._folder = None
@@ -2029,13 +2332,30 @@ TOKEN = (
     r"|."  # a control character
 )
 UNFINISHED = r"(?s)\x1b\x1b?(\[[0-?]*[ -/]*|O|\[\[|\[M.{0,2})?"
-ESCAPE_WAIT_S = 0.03  # For what may be a key by itself.
+ENCODED_CONTROL = (
+    r"\x1b\[(?:27;5;(10[569])~|(10[569]);5u)"  # Tab or a line end, as a multiplexer may put it in a paste.
+)
+FULL_READ = 1000  # A terminal's buffer holds little more, so a read of this many bytes may end in mid-paste.
+ESCAPE_WAIT_S = 0.03  # For what may be a key by itself,
+REMOTE_ESCAPE_WAIT_S = 0.1  # and the same over ssh.
 SEQUENCE_WAIT_S = 0.5  # For what cannot be.
 PASTE_WAIT_S = 5
 
 CONTROL_KEYS = {8: "backspace", 9: "tab", 13: "enter", 27: "escape", 127: "backspace"}
-KITTY_KEYPAD = ["enter", "", "", "left", "right", "up", "down", "pageup", "pagedown", "home", "end", "", "delete"]
-NUMBERED_KEYS = CONTROL_KEYS | dict(enumerate(KITTY_KEYPAD, 57414))
+KITTY_KEYPAD = dict(enumerate("0123456789./*-+\r=,", 57399))  # The characters that these keys stand for.
+KITTY_KEYPAD_MOVES = ["left", "right", "up", "down", "pageup", "pagedown", "home", "end", "insert", "delete"]
+NUMBERED_KEYS = CONTROL_KEYS | dict(enumerate(KITTY_KEYPAD_MOVES, 57417))
+APPLICATION_KEYPAD = dict(zip("pqrstuvwxynojmkMXl", KITTY_KEYPAD.values(), strict=True))
+# What a terminal sends for these without the key modes. Having asked for the modes, mini must not lose them.
+SAME_KEYS = {
+    "ctrl+m": "enter",
+    "ctrl+enter": "enter",
+    "ctrl+i": "tab",
+    "ctrl+tab": "tab",
+    "ctrl+[": "escape",
+    "ctrl+escape": "escape",
+    "shift+escape": "escape",
+}
 LETTER_KEYS = {"A": "up", "B": "down", "C": "right", "D": "left", "H": "home", "F": "end", "Z": "shift+tab"}
 TILDE_KEYS = {1: "home", 3: "delete", 4: "end", 5: "pageup", 6: "pagedown", 7: "home", 8: "end"}
 WHEEL = {64: "wheelup", 65: "wheeldown"}
@@ -2053,7 +2373,8 @@ class Key(NamedTuple):
 class KeyDecoder:
     """Bytes in, keys out. Owns what has come of an unfinished sequence or paste."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_remote: bool = False) -> None:
+        self._escape_wait_s = REMOTE_ESCAPE_WAIT_S if is_remote else ESCAPE_WAIT_S
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._pending = ""
         self._paste: list[str] | None = None
@@ -2065,11 +2386,17 @@ class KeyDecoder:
         if len(self._pending) > 2:
             return SEQUENCE_WAIT_S
         if self._pending:
-            return ESCAPE_WAIT_S
+            return self._escape_wait_s
         return None
 
     def feed(self, data: bytes) -> list[Key]:
-        return self._split(self._pending + self._decode(data), more_may_come=True)
+        text = self._pending + self._decode(data)
+        held = ""
+        if len(data) >= FULL_READ and text.endswith("\r"):  # Only what comes next can tell whether it is Enter.
+            held = "\r"
+        keys = self._split(text.removesuffix(held), more_may_come=True)
+        self._pending += held
+        return with_bare_paste(keys)
 
     def give_up(self) -> list[Key]:
         if self._paste is not None:
@@ -2104,7 +2431,25 @@ class KeyDecoder:
 
 
 def pasted(text: str) -> Key:
+    if ESC in text:
+        text = re.sub(ENCODED_CONTROL, lambda found: chr(int(found[1] or found[2]) - 96), text)
     return Key("paste", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def with_bare_paste(keys: list[Key]) -> list[Key]:
+    """Nobody types on within the instant of pressing Enter. So that is a paste, from a terminal that marks none."""
+    names = [key.name for key in keys]
+    if "enter" not in names or "text" not in names[names.index("enter") :]:
+        return keys
+    end = len(names) - names[::-1].index("text")
+    characters = {"enter": "\r", "ctrl+j": "\n", "tab": "\t"}
+    joined = []
+    for is_text, run in itertools.groupby(keys[:end], lambda key: bool(key.text) or key.name in characters):
+        if is_text:
+            joined.append(pasted("".join(key.text or characters[key.name] for key in run)))
+        else:
+            joined += run
+    return joined + keys[end:]
 
 
 def key_of(token: str) -> Key:
@@ -2117,6 +2462,8 @@ def key_of(token: str) -> Key:
         return Key("")
     if token.startswith("\x1b[M") and len(token) == 6:
         return Key(WHEEL.get(ord(token[3]) - 32, ""))
+    if token[1] == "O" and token[2] in APPLICATION_KEYPAD:
+        return plain_key(APPLICATION_KEYPAD[token[2]])
     first, second, third = numbers_in(token)
     modifiers = second - 1
     final = token[-1]
@@ -2152,12 +2499,14 @@ def numbers_in(token: str) -> list[int]:
 
 
 def numbered_key(point: int, modifiers: int) -> Key:
+    if point in KITTY_KEYPAD:
+        point = ord(KITTY_KEYPAD[point])
     if point in NUMBERED_KEYS:
         return modified(NUMBERED_KEYS[point], modifiers)
     if not 32 <= point < 0xD800:
         return Key("")
     if modifiers & (CTRL | ALT):
-        return modified(chr(point).lower(), modifiers)
+        return modified(chr(point).lower(), modifiers & ~SHIFT)
     return Key("text", chr(point))
 
 
@@ -2165,7 +2514,8 @@ def modified(name: str, modifiers: int) -> Key:
     if not name:
         return Key("")
     prefixes = [prefix for bit, prefix in MODIFIERS.items() if modifiers & bit]
-    return Key("".join(prefixes) + name)
+    name = "".join(prefixes) + name
+    return Key(SAME_KEYS.get(name, name))
 
 
 # --- Dialogs ---
@@ -2302,6 +2652,9 @@ def rewind_choices(branch: list[Entry]) -> list[Choice[tuple[int, str]]]:
 # A terminal is a grid of cells, and a character may take none, one or two of them. Everything that is drawn is measured
 # here, and everything from outside is first made harmless here: a model's text must not be able to drive the terminal.
 
+PICTURES = {point: 0x2400 + point for point in range(32) if chr(point) not in "\t\n"}
+PICTURES |= dict.fromkeys((*range(127, 160), *range(0x2028, 0x202F), *range(0x2066, 0x206A)), 0xFFFD)
+
 
 @functools.lru_cache(1024)
 def layout(piece: Piece, width: int) -> list[Row]:
@@ -2382,6 +2735,11 @@ def visible(text: str) -> str:
         return text
     text = well_formed(printable(text).expandtabs(len(INDENT)))
     return text.replace("\n", " ").replace("\u2028", " ").replace("\u2029", " ")
+
+
+def pictured(text: str) -> str:
+    """With one picture for each control character. It is for a draft or a command, of which nothing may be hidden."""
+    return text.translate(PICTURES)
 
 
 def well_formed(text: str) -> str:
@@ -2499,6 +2857,12 @@ def duration(milliseconds: int) -> str:
     return f"{seconds} s"
 
 
+def dollars(amount: float) -> str:
+    if 0 < amount < 0.1:
+        return f"${amount:.3f}"
+    return f"${amount:.2f}"
+
+
 def round_figure(number: int) -> str:
     for size, unit in ((1_000_000, "M"), (1000, "k")):
         if number >= 10 * size:
@@ -2590,14 +2954,18 @@ class Terminal:
                 run(program, input=data, stdout=DEVNULL, stderr=DEVNULL, timeout=2, check=True)
                 return
 
-    async def run(self, program: str, *arguments: str) -> None:
+    async def run(self, program: str, *arguments: str, piped: str | None = None) -> None:
         """Lend the terminal to a program that the user chose. The loop goes on, so the replica keeps up meanwhile."""
         import subprocess
 
+        command = ["/bin/sh", "-c", f'{program} "$@"', "sh", *arguments]
+        stdin = subprocess.PIPE if piped else None
+        # With -F, less would exit on a short text, which the next frame would then cover.
+        env = os.environ | {"LESS": f"{os.environ.get('LESS', '')} -+F"}
         with self.lent():
-            process = subprocess.Popen(["/bin/sh", "-c", f'{program} "$@"', "sh", *arguments])
+            process = subprocess.Popen(command, stdin=stdin, env=env, encoding="utf-8", errors="replace")
             try:
-                await self._loop.in_thread(process.wait)
+                await self._loop.in_thread(lambda: process.communicate(piped))
             finally:
                 process.terminate()  # If mini is ending, the program must not be left to fight the shell for keys.
         if process.returncode:
@@ -2649,7 +3017,7 @@ class Keyboard:
         self._loop = loop
         self._on_key = on_key
         self._on_hangup = on_hangup
-        self._decoder = KeyDecoder()
+        self._decoder = KeyDecoder(is_remote="SSH_CONNECTION" in os.environ or "SSH_TTY" in os.environ)
         self._timer: Timer | None = None
         self._listening = False
 

@@ -63,7 +63,7 @@ def test_a_large_paste_arrives_whole_and_does_not_send(box):
 def test_queues_are_shown_and_given_back(box):
     box.script(Say("busy", ending="hang"))
     pane = opened(box).type("go", "Enter").shows("busy", "working")
-    pane.type("sooner", "Enter", "later", "M-Enter").shows("[steer] sooner", "[follow-up] later")
+    pane.type("sooner", "Enter").shows("[steer] sooner").type("later", "M-Enter").shows("[follow-up] later")
     pane.type("Escape").shows("Aborted.", "> sooner").type("Enter")
     assert last_prompt(box, 2) == "sooner\n\nlater"
 
@@ -334,3 +334,80 @@ def test_what_is_typed_into_a_dialog_is_not_saved(box):
 def test_text_saved_in_an_editor_that_exits_badly_is_kept(box):
     (box.root / "editor").write_text('echo "a careful request" > "$1"; exit 1')
     opened(box, EDITOR=f"sh {box.root}/editor").type("C-g").shows("> a careful request", "exited with status 1")
+
+
+def test_a_prompt_on_the_command_line_is_sent_and_is_never_a_command(box):
+    opened(box, "!touch made").shows("> !touch made", "done")
+    assert last_prompt(box) == "!touch made"
+
+
+def test_with_no_model_the_command_lines_prompt_waits_in_the_editor(box):
+    box.providers()
+    box.pane("fix it").shows("choose a provider", "[draft] fix it").type("Escape").shows("> fix it")
+
+
+def test_a_shell_command_is_shown_in_every_terminal_and_reaches_the_model_later(box):
+    first, second = opened(box), opened(box)
+    first.type("!echo mine-$((6*7))").shows("enter runs this in the shell").type("Enter")
+    second.shows("● ! echo", "mine-42").hides("running")
+    assert not box.model.requests
+    second.type("what was that?", "Enter")
+    assert "mine-42" in box.requests(1)[0].text
+
+
+def test_a_shell_command_that_is_refused_while_busy_can_be_sent_again(box):
+    pane = in_mid_command(box).type("!echo mine-$((6*7))", "Enter").shows("✗", "> !echo mine")
+    let_finish(box)
+    pane.shows("all through", "enter runs this in the shell").type("Enter").shows("mine-42")
+
+
+def test_a_pasted_bang_is_a_prompt(box):
+    opened(box).paste("!touch made").shows("!touch made").type("Enter")
+    assert last_prompt(box) == "!touch made"
+
+
+def test_an_unknown_word_stays_in_the_editor_until_a_space_makes_it_a_prompt(box):
+    pane = opened(box).type("/claer", "Enter").shows("There is no command /claer", "start it with a", "> /claer")
+    pane.type("C-a", " ", "Enter")
+    assert last_prompt(box) == " /claer"
+
+
+def test_a_model_can_be_named_after_the_command(box):
+    opened(box).type("/model scripted/other", "Enter").shows("other · ").type("hi", "Enter")
+    assert box.requests(1)[0].body["model"] == "other"
+
+
+def test_the_log_goes_to_the_pager_with_no_control_sequence(box):
+    box.script(Say("one \x1b]2;title\x07" + "long " * 50 + "line"))
+    pane = opened(box, PAGER="cat >../paged; echo paging; read key </dev/tty; :").type("go", "Enter").shows("long line")
+    pane.hides("working").type("/log", "Enter").shows("paging").type("Enter").shows("> go")
+    assert (box.root / "paged").read_text() == "## You\n\ngo\n\n## actor\n\none " + "long " * 50 + "line\n"
+
+
+def test_a_pager_that_is_missing_is_named(box):
+    pane = opened(box, PAGER="no-such-pager").type("go", "Enter").shows("done")
+    pane.type("/log", "Enter").shows("no-such-pager exited with status 127")
+
+
+def test_the_last_answer_and_the_way_back_are_left_on_exit(box):
+    box.script(Say("run make next"))
+    pane = opened(box).type("go", "Enter").shows("run make next").hides("working").type("C-d")
+    pane.shows("status=0", "run make next")
+    assert f"--session {box.attach(latest=True).session}" in pane.tmux("capture-pane", "-pJ")
+
+
+def test_tab_finds_a_file_by_part_of_its_name(box):
+    (box.cwd / "src").mkdir()
+    (box.cwd / "src/the_lexer.py").touch()
+    opened(box).type("read lexer", "Tab").shows("> read src/the_lexer.py")
+
+
+def test_tab_offers_a_choice_of_several_files(box):
+    for name in ("the_lexer.py", "test_lexer.py"):
+        (box.cwd / name).touch()
+    opened(box).type("read lexer", "Tab").shows("files like lexer").type("test", "Enter").shows("> read test_lexer.py")
+
+
+def test_a_second_terminal_says_that_it_joined(box):
+    opened(box)
+    opened(box).shows("another terminal", "/new")

@@ -3,6 +3,8 @@
 import itertools
 import os
 import random
+import shutil
+import subprocess
 import unicodedata
 
 import pytest
@@ -196,16 +198,18 @@ SEQUENCES = {
     "\x1b[Z": "shift+tab", "\x1b[9;2u": "shift+tab", "\x1b[5~": "pageup", "\x1b[<64;3;9M": "wheelup",
     "\x1b[Ma!!": "wheeldown", "\x1b[<0;3;9m": "", "\x1bb": "alt+b", "\x1b\x7f": "alt+backspace", "\x1b[[A": "",
     "\x1b[1089::99;5u": "ctrl+c",
-    "\x1b[57417u": "left",
+    "\x1b[57417u": "left", "\x1b[57414u": "enter", "\x1bOM": "enter", "\x1b[57414;3u": "alt+enter",
+    "\x1b[109;5u": "enter", "\x1b[27;5;13~": "enter", "\x1b[27;5;105~": "tab", "\x1b[91;5u": "escape",
+    "\x1b[27;6;65~": "ctrl+a",
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 1000])
 def test_keys_do_not_depend_on_how_the_bytes_arrive(size):
-    data = ("".join(SEQUENCES) + "\x1b[200~a\r\n\tb\r\x1b[A漢\x1b[201~é").encode()
+    data = ("é" + "".join(SEQUENCES) + "\x1b[200~a\r\n\tb\r\x1b[A漢\x1b[201~").encode()
     decoder = KeyDecoder()
     keys = [key for at in range(0, len(data), size) for key in decoder.feed(data[at : at + size])]
-    assert keys == [*map(Key, SEQUENCES.values()), Key("paste", "a\n\tb\n\x1b[A漢"), Key("text", "é")]
+    assert keys == [Key("text", "é"), *map(Key, SEQUENCES.values()), Key("paste", "a\n\tb\n\x1b[A漢")]
 
 
 def test_a_lone_escape_is_told_by_time():
@@ -249,6 +253,8 @@ def test_no_input_raises(seed):
         ("x\none |two", "ctrl+u", "x\n|two"),
         ("one two|", "alt+b alt+b alt+f", "one| two"),
         ("ae\u0301|", "backspace", "a|"),
+        ("ที่|", "backspace", "ที|"),
+        ("aที่|", "left", "a|ที่"),
         ("漢字漢\nabcd|", "up", "漢字|漢\nabcd"),
         ("|", "backspace delete left ctrl+k ctrl+u", "|"),
     ],
@@ -267,7 +273,7 @@ def test_history_gives_the_draft_back():
     editor.insert("draft")
     assert [editor.vertical(step) or editor.text for step in (-1, -1, 1, 1)] == ["sent", "sent", "draft", "draft"]
     editor.vertical(-1)
-    assert (editor.take(), editor.text) == ("sent", "draft")
+    assert (editor.take().text, editor.text) == ("sent", "draft")
 
 
 def test_a_listed_model_comes_before_the_name_as_typed():
@@ -365,3 +371,220 @@ def test_a_draft_that_cannot_be_saved_gets_a_warning(home):
     warnings = []
     drafts_of("mine", warnings.append).save()
     assert warnings == ["The draft cannot be saved: File exists."]
+
+
+def typed(*reads, editor=None):
+    """An editor, after these reads of the keyboard. Enter is left out."""
+    editor = editor or Editor()
+    decoder = KeyDecoder()
+    for read in reads:
+        for key in decoder.feed(read.encode()):
+            editor.press(key)
+    return editor
+
+
+def bracketed(text):
+    return f"\x1b[200~{text}\x1b[201~"
+
+
+@pytest.mark.parametrize("reads", [["!ls"], ["!", bracketed("ls")], [bracketed("ls"), "\x01", "!"]])
+def test_a_typed_bang_makes_a_shell_command(reads):
+    assert typed(*reads).take() == ("!ls", True)
+
+
+@pytest.mark.parametrize(
+    "reads",
+    [
+        [bracketed("!ls")],
+        ["!ls\rmore"],
+        [bracketed("x!ls"), "\x01", "\x04"],
+        ["!", bracketed("!ls"), "\x01", "\x04"],
+        ["!x", "\x01", bracketed("!ls ")],
+        [bracketed("!ls"), "\x15", "\x19"],
+    ],
+    ids=["pasted", "pasted without brackets", "uncovered", "behind a typed one", "before a typed one", "yanked"],
+)
+def test_a_pasted_bang_never_makes_a_shell_command(reads):
+    draft = typed(*reads).take()
+    assert draft.text.startswith("!ls")
+    assert not draft.is_shell
+
+
+@pytest.mark.parametrize(("read", "is_shell"), [("!ls", True), (bracketed("!ls"), False)])
+def test_the_history_remembers_whether_a_bang_was_typed(read, is_shell):
+    editor = typed(read)
+    editor.take()
+    assert typed("\x1b[A", editor=editor).is_shell == is_shell
+
+
+def test_a_refused_shell_command_does_not_swallow_what_was_typed_since():
+    editor = typed("a prompt")
+    editor.give_back(tui.Draft("!ls", is_shell=True))
+    assert not editor.is_shell
+
+
+def with_history(*texts):
+    editor = Editor()
+    editor.history = [tui.Draft(text) for text in texts]
+    return editor
+
+
+def test_up_moves_past_a_recalled_prompt_in_one_step():
+    assert typed("\x1b[A" * 2, editor=with_history("older", "a\nlong\nprompt")).text == "older"
+
+
+def test_up_moves_by_rows_once_the_cursor_is_inside_a_recalled_prompt():
+    assert typed("\x1b[A\x1b[D\x1b[A", editor=with_history("older", "a\nlong\nprompt")).text == "a\nlong\nprompt"
+
+
+def test_an_enter_with_text_behind_it_is_a_newline():
+    assert KeyDecoder().feed(b"one\r\ttwo\r\n\rthree\r") == [Key("paste", "one\n\ttwo\n\nthree"), Key("enter")]
+
+
+def test_an_enter_at_the_end_of_a_full_read_waits_for_what_follows():
+    assert typed("x" * 4095 + "\r", "rest").text == "x" * 4095 + "\nrest"
+
+
+def test_an_enter_at_the_end_of_a_full_read_sends_if_nothing_follows():
+    decoder = KeyDecoder()
+    decoder.feed(b"x" * 4095 + b"\r")
+    assert decoder.give_up() == [Key("enter")]
+
+
+@pytest.mark.parametrize("newline", ["\x1b[27;5;106~", "\x1b[106;5u", "\x1b[109;5u\x1b[106;5u"])
+def test_a_newline_that_a_multiplexer_encoded_in_a_paste_is_a_newline(newline):
+    assert typed(bracketed(f"one{newline}two")).text == "one\ntwo"
+
+
+@pytest.mark.parametrize("sequences", ["\x1b[57400;129u\x1b[57413u\x1b[57408u\x1b[57415u", "\x1bOq\x1bOk\x1bOy\x1bOX"])
+def test_the_keypad_types(sequences):
+    assert typed(sequences).text == "1+9="
+
+
+def test_a_cut_sequence_is_given_longer_over_ssh():
+    decoder = KeyDecoder(is_remote=True)
+    decoder.feed(b"\x1b")
+    assert decoder.wait_s() >= 0.1
+
+
+@pytest.mark.parametrize(
+    "text", [" /help", "/usr/bin/env is missing", "/tmp is full", "/notes.md", "/* a */", "a /new"]
+)
+def test_a_path_or_a_leading_space_makes_a_prompt(text):
+    assert tui.split_command(text) == ("", "")
+
+
+@pytest.mark.parametrize("text", ["/claer", "/", "/login sk-123", "/compact keep the notes", "/quit\nand more"])
+def test_an_unknown_word_or_an_unwanted_argument_is_refused(text):
+    assert tui.objection_to(*tui.split_command(text))
+
+
+def test_a_key_typed_after_login_is_not_saved(home):
+    drafts_of("/login sk-123").save()
+    assert not list(home.glob("drafts/*"))
+
+
+def exchange(name, arguments, output="", **fields):
+    call = {"type": "toolCall", "id": "c", "name": name, "arguments": arguments}
+    result = {"toolCallId": "c", "toolName": name, "isError": False} | fields
+    return [entry(1, "assistant", content=[call], model="m"), entry(2, "toolResult", output, **result)]
+
+
+def unfolded():
+    screen = Screen()
+    screen.transcript.toggle_folding()
+    return screen
+
+
+@pytest.mark.parametrize(
+    "command", ["cd .\nrm -f precious", "echo " + "word " * 40 + "; rm -f precious", "echo '\x1b]'; rm -f precious"]
+)
+def test_a_short_command_is_shown_whole(command):
+    assert "precious" in seen(snapshot_of(exchange("bash", {"command": command})))
+
+
+@pytest.mark.parametrize("padding", ["\n" * 20, " " * 1000, "\u200b" * 5000], ids=["lines", "spaces", "zero width"])
+def test_a_long_command_says_that_there_is_more(padding):
+    assert "in all · ctrl+o" in seen(snapshot_of(exchange("bash", {"command": f"cd .{padding}; rm precious"})))
+
+
+def test_a_long_command_unfolds():
+    assert "precious" in seen(snapshot_of(exchange("bash", {"command": "true\n" * 20 + "rm precious"})), unfolded())
+
+
+def test_a_running_command_unfolds():
+    snapshot = snapshot_of([], "")
+    output = {"content": [{"type": "text", "text": "".join(f"row {n}.\n" for n in range(20))}]}
+    tool = {"toolName": "bash", "args": {"command": "make"}, "startedAt": 0, "result": output}
+    snapshot["lane"]["operation"]["runningTools"] = [tool]
+    assert "row 0." not in seen(snapshot)
+    assert "row 0." in seen(snapshot, unfolded())
+
+
+def test_a_rewritten_file_is_shown_as_a_diff():
+    transcript = exchange("write", {"path": "f", "content": "kept\n"}, details={"diff": " 1 kept\n-2 precious"})
+    assert "2 - precious" in seen(snapshot_of(transcript))
+
+
+def test_an_arriving_call_shows_its_progress():
+    snapshot = snapshot_of([], "")
+    call = {"type": "toolCall", "id": "c", "name": "write", "arguments": {}, "received": 12_000}
+    snapshot["lane"]["operation"]["streamingMessage"]["content"] = [call]
+    assert "12k characters" in seen(snapshot)
+
+
+@pytest.mark.parametrize("separator", ["\n", " "], ids=["lines", "one line"])
+def test_a_long_prompt_folds_in_its_middle(separator):
+    log = separator.join(f"error {n}." for n in range(1000))
+    screen = seen(snapshot_of([entry(1, "user", f"look:{separator}{log}{separator}why?")]))
+    assert [text in screen for text in ("look:", "error 500.", "ctrl+o", "why?")] == [True, False, True, True]
+
+
+def footer_with(width=120, **usage):
+    snapshot = snapshot_of([])
+    snapshot["lane"]["stats"]["usage"] = NO_USAGE | usage
+    return seen(snapshot, width=width).splitlines()[-1]
+
+
+def test_the_footer_has_the_cached_share_of_input():
+    assert "cached 80%" in footer_with(input=100, cacheRead=800, cacheWrite=100)
+
+
+def test_the_footer_has_a_cost_only_where_one_is_known():
+    assert "$2.50" in footer_with(cost=2.5)
+    assert "$" not in footer_with()
+
+
+def test_a_narrow_footer_drops_whole_facts():
+    assert footer_with(width=50, cost=2.5, cacheRead=1).endswith("$2.50")
+
+
+def test_the_log_has_a_call_and_its_output_unwrapped_and_in_a_fence_that_holds_them():
+    command = "echo " + "long " * 100 + "line"
+    log = tui.branch_as_markdown(exchange("bash", {"command": command}, "```\nout\n"))
+    assert log == f"### bash\n\n```sh\n{command}\n```\n\n````\n```\nout\n````\n"
+
+
+def test_a_files_own_name_counts_for_more_than_its_folders():
+    paths = ["lexer/a.py", "deep/down/Lexer.py", "other.py"]
+    assert tui.files_like("lexer", paths) == ["deep/down/Lexer.py", "lexer/a.py"]
+
+
+def make_files(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_the_files_are_the_whole_repositorys_less_the_ignored(tmp_path):
+    make_files(tmp_path, "here/a é", "there/b", "built/c")
+    (tmp_path / ".gitignore").write_text("built\n.gitignore\n")
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True, timeout=60)
+    assert sorted(tui.files_of(str(tmp_path / "here"))) == ["../there/b", "a é"]
+
+
+def test_with_no_git_the_files_are_those_under_the_directory(tmp_path, monkeypatch):
+    make_files(tmp_path, "a", "sub/b", ".hidden/c")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert sorted(tui.files_of(str(tmp_path))) == ["a", "sub/b"]
