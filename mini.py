@@ -292,7 +292,7 @@ class BadUsage(Exception):
 def parse_flags(arguments: list[str]) -> tuple[dict[str, str], str]:
     """The flags, and the text. Straight after -p, all but a flag itself is text, even if it starts with a dash."""
     flags: dict[str, str] = {}
-    texts = []
+    texts: list[str] = []
     words = iter(arguments)
     after_p = False
     for word in words:
