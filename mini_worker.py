@@ -3,10 +3,11 @@
 The journal says what has happened, and the run loop looks at that to choose the next step. A fresh run and a run
 resumed after a crash are therefore the same code, and `Agent._drive` is the heart of it.
 
-The lesson is The journal, The lane, The run loop, Compaction and Services. The appendices are in three parts:
+The lesson is The journal, The lane, The run loop, Compaction and Services. The appendices are in four parts:
 
+    context   Messages, What a compaction keeps
     tools     The toolbox, Repeats, Text files, Reading, Changing, Near misses, Undoing, Commands, Instructions, Saving
-    models    Asking, Requests, Replies, the three APIs, Model errors, HTTP
+    models    Asking, Learning from a refusal, Requests, Replies, the three APIs, Model errors, HTTP
     accounts  Settings, Providers, Secrets, The models service, Login
 """
 
@@ -27,7 +28,7 @@ import sys
 import time
 import types
 import typing
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import (
@@ -52,11 +53,13 @@ from mini_proto import (
     OPEN_ELSEWHERE,
     THINKING_LEVELS,
     WORKER,
+    Account,
     AssistantMessage,
     Block,
     Cancelled,
     Check,
     CompactionEntry,
+    CompactionReason,
     Connection,
     EndEvent,
     Ending,
@@ -78,7 +81,10 @@ from mini_proto import (
     Loop,
     Message,
     MessageEntry,
+    MessageProgress,
+    ModelInfo,
     ModelRef,
+    ModelsEvent,
     ModelsState,
     ModelUpdate,
     Operation,
@@ -88,12 +94,17 @@ from mini_proto import (
     PartialResult,
     Peer,
     Progress,
+    Question,
     Queued,
     ReplyBlock,
     ResultBlock,
+    Retrying,
+    ShellResult,
+    ShellStart,
     Snapshot,
     StartEvent,
     Starting,
+    StopReason,
     Task,
     TextBlock,
     Throttle,
@@ -126,6 +137,7 @@ from mini_proto import (
     state_path,
     text_of,
     to_json,
+    tokens_in,
     too_deep,
     validate,
     validator,
@@ -361,7 +373,8 @@ class Lane:
         self.file_records: dict[str, FileRead | FileChange] = {}  # By call.
         self.results: dict[str, OperationResult] = {}  # By input: how the operation that took it ended.
         self.recorded_cwd = cwd
-        self._open_inputs: list[str] = []
+        self.open_inputs: list[str] = []  # The prompts that the open run has taken.
+        self.shell: ShellStart | None = None  # The user's latest command.
         self._publish = publish
         self._owed: list[Record] = []  # Applied while the journal could not be written.
 
@@ -414,10 +427,14 @@ class Lane:
             case "queue_update":
                 self.input_ids.update(queued["entryId"] for queued in record["queues"])
                 self._emit(record)
+            case "shell_start":
+                self.shell = record
+                self.input_ids.add(record["entryId"])
+                self._emit(record)
             case "run_end":
                 self._emit(record)
-                while self._open_inputs and "lastResult" in self.state:
-                    self.results[self._open_inputs.pop()] = self.state["lastResult"]
+                while self.open_inputs and "lastResult" in self.state:
+                    self.results[self.open_inputs.pop()] = self.state["lastResult"]
             case _:
                 self._emit(record)
 
@@ -427,7 +444,7 @@ class Lane:
         if entry["type"] == "message":
             self.call_ids.update(call["id"] for call in calls_of(entry["message"]))
             if is_prompt(entry["message"]):
-                self._open_inputs.append(entry["id"])
+                self.open_inputs.append(entry["id"])
 
     def _emit(self, event: Event) -> None:
         queues_before = self.state["queues"]
@@ -484,6 +501,8 @@ class Lane:
     def _fit(self, record: Record) -> bool:
         """Join a record to those before it, in case a line between them was lost. False if that cannot be done."""
         if record["type"] == "navigation_end":
+            return record["tipId"] is None or record["tipId"] in self.entries
+        if record["type"] == "run_end" and record["status"] == "completed":  # Without its answer, a run is not over.
             return record["tipId"] is None or record["tipId"] in self.entries
         if record["type"] != "entry_added":
             return True
@@ -579,6 +598,8 @@ class Lane:
 
 MAX_INPUT_BYTES = 16 << 20  # As JSON, with all that is queued: a snapshot has to fit in a frame.
 LEAVING_S = 0.9  # The server kills a dismissed worker after one second.
+ABORTED = "Aborted by the user."
+INTERRUPTED = "The call was interrupted and was not run again."
 
 
 class Agent:
@@ -593,7 +614,6 @@ class Agent:
         self._compactor = compactor
         self._task: Task | None = None
         self._system = ""
-        self._history = History()
         self._repeats = Repeats()
         self._leaving = False
 
@@ -632,37 +652,29 @@ class Agent:
     async def _run_call(self, call: ToolCall) -> ToolResultMessage:
         repeatable = call["name"] in TOOLS and TOOLS[call["name"]].repeatable
         if call["id"] in self._lane.begun and not repeatable:
-            return self._tools.unfinished(call, "The call was interrupted and was not run again.")
+            return self._tools.unfinished(call, INTERRUPTED)
         try:
             arguments = self._tools.arguments_of(call)
         except Failure as error:
             return result_message(call, f"{error} Nothing was run.", failed=True)
+        window = await self._asker.window()
         if not repeatable:
             self._lane.commit({"type": "tool_intent", "toolCallId": call["id"]})
-        return await self._tools.run(call, arguments)
+        return await self._tools.run(call, arguments, window)
 
     async def _ask_model(self) -> None:
-        if not await self._compactor.if_full():
-            self._record(await self._reply())
+        if await self._compactor.if_full(self._request()):
+            return
+        try:
+            reply = await self._asker.next_reply(self._request, self._compactor.after_overflow)
+        except ModelError as error:
+            reply = failed(assistant_message(self._asker.maker(), "error"), str(error))
+        self._record(reply)
 
-    async def _reply(self) -> Message:
-        """The model's next message. An overflow and a refusal each have a remedy; a failure is a message too."""
+    def _request(self) -> Request:
         self._system = self._system or self._tools.system_prompt()
-        history, compacted, plain_before = self._history, False, self._history.plain
-
-        def request(target: Target) -> bytes:
-            return history.request(target, self._system, self._tools.offered(), self._lane.context.messages())
-
-        while True:
-            try:
-                return await self._asker.ask(request, shown=True)
-            except ModelError as error:
-                kind, complaint = error.kind, str(error)
-            if kind == "overflow" and not compacted and await self._compactor.within_run("overflow"):
-                compacted = True
-            elif kind not in ("refused", "overflow") or not history.simplify(self._lane.context.messages(), complaint):
-                history.plain = plain_before  # Images and old thinking were not the cause, so they stay.
-                return assistant_message(self._asker.target().maker, [], "error", complaint)
+        counted = context_tokens(self._lane.state["transcript"])
+        return Request(self._system, self._tools.offered(), self._lane.context.exchanges, counted)
 
     def _deliver(self, queued: Queued) -> None:
         self._record(queued["message"], queued["entryId"])
@@ -744,24 +756,36 @@ class Agent:
     async def _carry_out(self, operation: Operation) -> None:
         if self._leaving or operation["status"] == "aborting":
             return
-        if operation["kind"] == "run":
-            await self._drive()
-        elif not any(self._lane.this_operation()):
-            await self._compactor.compact("manual")
+        has_outcome = any(self._lane.this_operation())
+        match operation["kind"]:
+            case "run":
+                await self._drive()
+            case "compaction" if not has_outcome:
+                await self._compactor.compact("manual")
+            case "shell" if "resumed" not in operation:  # Its start is its intent, so it is never run twice.
+                call = shell_call(self._lane)
+                result = await self._tools.run_for_user(call, await self._asker.window())
+                self._record(shell_message(call, result), call["id"])
 
     def _wind_down(self, operation: Operation) -> None:
-        """After an abort or a failure: keep the partial text, and give every call a result."""
-        why = "Aborted by the user." if operation["status"] == "aborting" else "The run failed."
+        """Whatever was left unfinished gets an entry that says so, for the model as much as for the user."""
+        lane = self._lane
+        aborted = operation["status"] == "aborting"
+        if operation["kind"] == "shell" and not any(lane.this_operation()):
+            call = shell_call(lane)
+            result = self._tools.unfinished(call, ABORTED if aborted else INTERRUPTED)
+            self._record(shell_message(call, result), call["id"])
         if operation.get("compacting"):
-            self._lane.commit(self._lane.ending("compaction", "aborted"))
+            lane.commit(lane.ending("compaction", "aborted"))
         partial = operation.get("streamingMessage")
         if partial:
-            self._lane.report({"type": "message_end"})
-            content: list[ReplyBlock] = [block for block in partial["content"] if block["type"] != "toolCall"]
-            if content:
-                self._record({**partial, "content": content, "stopReason": "aborted"})
-        for call in self._lane.unanswered_calls():
-            if call["id"] in self._lane.begun:
+            lane.report({"type": "message_end"})
+        calls = lane.unanswered_calls()
+        if aborted and operation["kind"] == "run" and lane.model_is_next() and not calls:
+            self._record(cut_off(partial or assistant_message(self._asker.maker(), "pending")))
+        why = ABORTED if aborted else "The run failed."
+        for call in calls:
+            if call["id"] in lane.begun:
                 self._record(self._tools.unfinished(call, why))
             else:
                 self._record(result_message(call, f"{why} It was not run.", failed=True))
@@ -779,49 +803,12 @@ def check_input(text: str, queues: list[Queued]) -> None:
 
 
 # --- Compaction ---
+# A model's window is finite, and a session is not. A compaction is one more entry, which stands in for all before it:
+# nothing is deleted, and a crash before that entry is written changes nothing. A summary is a model's work and may
+# leave anything out, so the facts go beside it as they are: the user's words, the files changed, the newest exchanges.
 
-KEEP_TOKENS = 20_000
-SMALLEST_SUMMARY_REQUEST = 1000  # Characters. A model that refuses this cannot be helped.
-SUMMARY_SYSTEM = "You summarise a coding session, so that another agent can carry on from your summary alone."
-SUMMARY_PROMPT = """<session>
-{session}
-</session>
-
-Summarise the session above in at most {words} words; do not continue it. Give the user's goals and constraints, what \
-is done, decisions and their reasons, the files read and changed, and what remains. Keep exact paths and errors."""
-
-
-def split_for_summary(messages: list[Message], window: int) -> tuple[list[Message], list[Message]]:
-    """Split between exchanges: what is to be summarised, and the newest part, which stays as it is."""
-    groups, room = exchanges(messages), min(KEEP_TOKENS, window // 4)
-    tail: list[Message] = []
-    while groups and (size := estimate_tokens(groups[-1])) <= room:
-        tail, room = groups.pop() + tail, room - size
-    if groups and not tail:  # The newest exchange is too large by itself, yet it is what the model must answer.
-        first, *results = groups[-1]
-        if first["role"] == "user" or (results and estimate_tokens([first]) <= room):
-            share = 4 * max(room, window // 4) // max(1, len(results))
-            tail = [first]
-            for result in results:
-                tail.append({**result, "content": [{"type": "text", "text": elide(text_of(result), share)}]})
-            groups.pop()
-    return [message for group in groups for message in group], tail
-
-
-def as_prose(message: Message) -> str:
-    """For a summary request, which has no tools and so can hold no calls."""
-    if message["role"] == "toolResult":
-        return f"[result] {elide(text_of(message), 2000)}"
-    calls = (f"\n[call] {call['name']} {elide(to_json(call['arguments']), 1000)}" for call in calls_of(message))
-    return f"[{message['role']}] {text_of(message)}{''.join(calls)}"
-
-
-def without_thinking(message: Message) -> Message:
-    """Signed thinking is bound to all that came before it, so it cannot outlive a compaction."""
-    return {
-        **message,
-        "content": [without_opaque(block) for block in message["content"] if block["type"] != "thinking"],
-    }
+SMALLEST_WINDOW = 500  # In tokens. A model that refuses a request made for this cannot be helped.
+WORTH_CLIPPING_TOKENS = 100
 
 
 class Compactor:
@@ -829,70 +816,64 @@ class Compactor:
 
     def __init__(self, lane: Lane, asker: Asker) -> None:
         self.has_failed = False  # In this run, which then does not try again before every request.
-        self._lane, self._asker = lane, asker
+        self._lane = lane
+        self._asker = asker
 
-    async def if_full(self) -> bool:
-        target, transcript = self._asker.target(), self._lane.state["transcript"]
-        if self.has_failed or transcript[-1]["type"] == "compaction":
+    async def if_full(self, request: Request) -> bool:
+        """Says whether it compacted."""
+        await self._asker.window(needed=request.estimate)
+        if self.has_failed or self._lane.state["transcript"][-1]["type"] == "compaction":
             return False
-        return context_tokens(transcript) > target.window - target.reserve and await self.within_run("threshold")
+        return self._asker.target().is_full(request) and await self._within_run("threshold")
 
-    async def within_run(self, reason: str) -> bool:
-        """Says whether it worked. A failure is reported, and the run goes on as it was."""
+    async def after_overflow(self) -> bool:
+        return await self._within_run("overflow")
+
+    async def _within_run(self, reason: CompactionReason) -> bool:
+        """A failure is reported, and the run goes on as it was."""
+        lane = self._lane
         if not self.can_help(reason):
             return False
-        self._lane.commit(
-            {"type": "compaction_start", "reason": reason, "runId": self._lane.operation["id"], "startedAt": now_ms()}
+        lane.commit(
+            {"type": "compaction_start", "reason": reason, "runId": lane.operation["id"], "startedAt": now_ms()}
         )
         try:
             await self.compact(reason)
         except ModelError as error:
             self.has_failed = True
-            self._lane.commit(self._lane.ending("compaction", "failed", str(error)))
+            lane.commit(lane.ending("compaction", "failed", str(error)))
             return False
-        self._lane.commit(self._lane.ending("compaction", "completed"))
+        lane.commit(lane.ending("compaction", "completed"))
         return True
 
-    def can_help(self, reason: str) -> bool:
-        """Whether there is more to summarise than an earlier summary, or results to clip."""
-        old, tail = self._split(reason, sys.maxsize)
-        has_summary = any(entry["type"] == "compaction" for entry in self._lane.state["transcript"][:1])
-        clipped = estimate_tokens(self._lane.context.messages()) - estimate_tokens(old + tail)
-        return len(old) > (1 if has_summary else 0) or clipped > 100
-
-    async def compact(self, reason: str) -> None:
-        window = self._asker.target().window
-        room = 3 * window  # In characters, so a quarter of the window is left for the summary.
+    async def compact(self, reason: CompactionReason) -> None:
+        """Any request can overflow, whatever window was declared, so the plan shrinks until one is accepted."""
+        await self._asker.window(needed=self._lane.context.tokens)
+        window = self._window(reason)
         while True:
-            old, tail = self._split(reason, room)
-            session = elide("\n\n".join(map(as_prose, old)), room)
+            old, tail = split_for_summary(self._lane.context, window)
+            request = summary_request(self._lane.context, old, window)
             try:
-                summary = await self._summarise(session, words=max(150, min(1500, room // 60)))
+                summary = await self._asker.summary(request)
                 break
             except ModelError as error:
-                room = min(room, len(session)) // 2
-                if error.kind != "overflow" or room < SMALLEST_SUMMARY_REQUEST:
+                window = min(window // 2, request.estimate)
+                if error.kind != "overflow" or window < SMALLEST_WINDOW:
                     raise
-        entry: Entry = {"type": "compaction", "summary": summary, "retainedTail": list(map(without_thinking, tail))}
-        entry["tokensBefore"] = context_tokens(self._lane.state["transcript"])
-        entry |= {"id": new_id(), "parentId": self._lane.state["tipId"], "timestamp": now_ms()}
-        self._lane.commit({"type": "entry_added", "entry": well_formed(entry)})
+        self._lane.commit({"type": "entry_added", "entry": compaction_entry(self._lane, summary, tail, window)})
 
-    def _split(self, reason: str, room: int) -> tuple[list[Message], list[Message]]:
-        messages, window = self._lane.context.messages(), self._asker.target().window
-        if reason == "overflow":  # Whatever was declared, the real window is smaller than any request it refused.
-            window = min(window, estimate_tokens(messages), room)
-        return split_for_summary(messages, window)
+    def can_help(self, reason: CompactionReason) -> bool:
+        """Whether there is anything to summarise besides an earlier summary, or a result to clip."""
+        context = self._lane.context
+        old, tail = split_for_summary(context, self._window(reason))
+        clipped = sum(exchange.tokens for exchange in context.recent) - estimate_tokens(tail)
+        return bool(old) or clipped > WORTH_CLIPPING_TOKENS
 
-    async def _summarise(self, session: str, words: int) -> str:
-        def request(target: Target) -> bytes:
-            prompt = user_message(SUMMARY_PROMPT.format(session=session, words=words))
-            return History().request(target, SUMMARY_SYSTEM, [], [prompt])
-
-        reply = await self._asker.ask(request, shown=False)
-        if reply["stopReason"] != "stop":
-            raise ModelError(f"The summary failed, so nothing changed. {reply.get('errorMessage', 'It was cut off.')}")
-        return text_of(reply)
+    def _window(self, reason: CompactionReason) -> int:
+        window = self._asker.target().window
+        if reason == "overflow":  # The real window is smaller than the request that was refused.
+            return min(window, max(self._lane.context.tokens, SMALLEST_WINDOW))
+        return window
 
 
 # --- Services ---
@@ -977,11 +958,12 @@ class Session:
         self.subscriptions = Subscriptions(peer)
         self.lane = Lane(journal, cwd, self.subscriptions.publish)
         self.accounts = Accounts()
-        self.asker = Asker(loop, self.lane, self.accounts)
+        http = Http(loop)
+        self.models = ModelsService(loop, peer, self.accounts, self.lane, http)
+        self.asker = Asker(loop, self.lane, self.accounts, http, self.models.publish)
         self.compactor = Compactor(self.lane, self.asker)
         tools = Toolbox(loop, self.lane, env, self.accounts)
         self.agent = Agent(loop, self.lane, tools, self.asker, self.compactor)
-        self.models = ModelsService(loop, peer, self.accounts, self.lane)
 
     def abort_if_unsafe(self) -> None:
         """An open operation resumes, unless it was stopped on a full disk or would now run in another directory."""
@@ -1060,6 +1042,17 @@ class LaneService:
         if self._is_new(entry_id):
             self._submit("followUp", text, entry_id)
 
+    @command
+    async def shell(self, command: str, entry_id: str | None = None) -> None:
+        """It answers once the command is on record, as `steer` does. Events tell the rest."""
+        if self._is_new(entry_id):
+            self._require_idle()
+            check_input(command, [])
+            command = well_formed(command)
+            self._agent.begin(
+                {"type": "shell_start", "command": command, "entryId": entry_id or new_id(), **starting()}
+            )
+
     def _submit(self, kind: InputKind, text: str, entry_id: str | None) -> None:
         self._session.models.adopt_default()  # Settings may have been written since the session opened.
         self._agent.submit(kind, text, entry_id or new_id())
@@ -1073,7 +1066,9 @@ class LaneService:
     def _require_idle(self) -> None:
         operation = self._lane.state["operation"]
         if operation:
-            raise Failure(f"The session is busy with a {operation['kind']}. Wait for it, or abort it.")
+            raise Failure(
+                f"The session is busy with a {operation['kind'].replace('shell', 'command')}. Wait, or abort it."
+            )
 
     @command
     async def abort(self, keep_queued: bool = False) -> Outcome:
@@ -1264,12 +1259,14 @@ class Context:
         elif self.exchanges and any(call["id"] == message["toolCallId"] for call in calls_of(self.exchanges[-1].first)):
             self.exchanges[-1].add(message)
 
-    def messages(self) -> list[Message]:
-        return [message for exchange in self.exchanges for message in exchange.messages]
+    @property
+    def recent(self) -> list[Exchange]:
+        """Those that no summary covers."""
+        return self.exchanges[1:] if self.compaction else self.exchanges
 
-
-def recap(entry: CompactionEntry) -> str:
-    return f"This summary replaces our earlier conversation:\n\n{entry['summary']}"
+    @property
+    def tokens(self) -> int:
+        return sum(exchange.tokens for exchange in self.exchanges)
 
 
 def check_record(record: object) -> str:
@@ -1284,8 +1281,13 @@ def record_validator() -> Check:
 def title_of(records: Sequence[Record]) -> str | None:
     """The start of the input among some records, if there is any."""
     for record in records:
-        if record["type"] == "entry_added" and record["entry"]["type"] == "message":
-            return " ".join(text_of(record["entry"]["message"])[:400].split())[:80]
+        if record["type"] == "shell_start":
+            text = f"!{record['command']}"
+        elif record["type"] == "entry_added" and record["entry"]["type"] == "message":
+            text = text_of(record["entry"]["message"])
+        else:
+            continue
+        return " ".join(text[:400].split())[:80]
     return None
 
 
@@ -1318,6 +1320,60 @@ def text_block(text: str) -> TextBlock:
 
 def user_message(text: str) -> UserMessage:
     return {"role": "user", "content": [text_block(text)]}
+
+
+def shell_call(lane: Lane) -> ToolCall:
+    """The user's own command, as the call to `bash` that it is run as."""
+    assert lane.shell
+    return {
+        "type": "toolCall",
+        "id": lane.shell["entryId"],
+        "name": "bash",
+        "arguments": {"command": lane.shell["command"]},
+    }
+
+
+def shell_message(call: ToolCall, result: ToolResultMessage) -> UserMessage:
+    shell: ShellResult = {
+        "command": call["arguments"]["command"],
+        "output": text_of(result),
+        "isError": result["isError"],
+    }
+    message = user_message(f"I ran this command myself:\n$ {shell['command']}\n{shell['output']}")
+    message["shell"] = shell
+    return message
+
+
+class Maker(TypedDict):
+    """What made a reply. Its opaque state goes back to the same three, and to no other."""
+
+    provider: str
+    model: str
+    api: str
+
+
+def assistant_message(maker: Maker, stop: StopReason) -> AssistantMessage:
+    return {
+        "role": "assistant",
+        "content": [],
+        "provider": maker["provider"],
+        "model": maker["model"],
+        "api": maker["api"],
+        "usage": usage_of(),
+        "stopReason": stop,
+    }
+
+
+def failed(reply: AssistantMessage, problem: str) -> AssistantMessage:
+    return {**reply, "stopReason": "error", "errorMessage": problem}
+
+
+def without_calls(content: list[ReplyBlock]) -> list[ReplyBlock]:
+    return [block for block in content if block["type"] != "toolCall"]
+
+
+def cut_off(partial: AssistantMessage) -> AssistantMessage:
+    return {**partial, "content": without_calls(partial["content"]), "stopReason": "aborted"}
 
 
 def result_message(call: ToolCall, text: str, failed: bool = False) -> ToolResultMessage:
@@ -1367,6 +1423,182 @@ def well_formed(value: T) -> T:
     if isinstance(value, str) and not value.isascii():
         return cast("T", value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace"))
     return value
+
+
+# --- What a compaction keeps ---
+# Each part has a share of the window: a quarter for the newest exchanges, a quarter at most for the prompt being worked
+# on, an eighth for the user's earlier words, and a sixteenth each for the summary and the names of files.
+
+KEEP_TOKENS = 20_000  # The most that the newest exchanges get, and the user's earlier words too.
+SHORTEST_PART_BYTES = 200  # In a summary request. Rather than cut a part shorter, it is left out.
+SUMMARISED_RESULT_BYTES = 2000
+SUMMARY_SYSTEM = "You summarise a coding session, so that another agent can carry on from your summary alone."
+SUMMARY_PROMPT = """<session>
+{session}
+</session>
+
+Summarise the session above in at most {words} words; do not continue it. Give the user's goals and constraints, what \
+is done, decisions and their reasons, the files read and changed, and what remains. Keep exact paths and errors."""
+
+
+class Part(NamedTuple):
+    """A message as prose. A summary request has no tools, and so can hold no calls."""
+
+    source: Literal["tool", "assistant", "user"]
+    text: str
+
+
+def split_for_summary(context: Context, window: int) -> tuple[list[Exchange], list[Message]]:
+    """The exchanges that are to be summarised, and the newest messages, which stay."""
+    old = list(context.recent)
+    room = min(KEEP_TOKENS, window // 4)
+    tail: list[Message] = []
+    while old and old[-1].tokens <= room:
+        room -= old[-1].tokens
+        tail = old.pop().messages + tail
+    if tail or not old:
+        return old, tail
+    newest = old[-1]  # It is too large by itself, yet it is what the model must answer.
+    if is_prompt(newest.first) and newest.tokens <= window // 2:
+        return old[:-1], newest.messages
+    if newest.results and estimate_tokens([newest.first]) <= room:
+        share = max(MIN_RESULT_BYTES, quarter_in_bytes(window) // len(newest.results))
+        return old[:-1], [newest.first, *(clipped(newest, result, share) for result in newest.results)]
+    return old, []
+
+
+def quarter_in_bytes(window: int) -> int:
+    return window // 4 * CHARACTERS_PER_TOKEN
+
+
+def clipped(exchange: Exchange, result: ToolResultMessage, size: int) -> ToolResultMessage:
+    """A page of a file loses its end and not its middle, so that its note on where to go on can be made true."""
+    if estimate_tokens([result]) * CHARACTERS_PER_TOKEN <= size:
+        return result
+    text = text_of(result)
+    details: ToolDetails = {**result.get("details", {}), "clipped": True}
+    if images_in(result):
+        text += "\n[The image is left out, to make room. Read it again if you need it.]"
+    elif result["toolName"] == "read" and not result["isError"]:
+        call = next(call for call in calls_of(exchange.first) if call["id"] == result["toolCallId"])
+        first = straighten(call["arguments"].get("offset"), schema_of(int), "offset") or 1
+        text, details["lines"], _ = page_of(text, first, details.get("lines", MAX_PAGE_LINES), size, at_end=False)
+    else:
+        text = elide(text, size)
+    return {**result, "content": [text_block(text)], "details": details}
+
+
+def summary_request(context: Context, old: list[Exchange], window: int) -> Request:
+    parts = [part_of(message) for exchange in old for message in exchange.messages]
+    room = window * 5 // 2  # In bytes. Even dense text then leaves room for the answer.
+    earlier = ""
+    if context.compaction:
+        summary = elide(context.compaction["summary"], room // 3)
+        earlier = f"[an earlier summary: carry forward all of it that still holds] {summary}\n\n"
+    for source in ("tool", "assistant", "user"):
+        parts = shrink(parts, source, room - size_of(earlier))
+    session = earlier + "\n\n".join(part.text for part in parts)
+    prompt = user_message(SUMMARY_PROMPT.format(session=session, words=max(150, min(1500, window // 20))))
+    return Request(SUMMARY_SYSTEM, [], [Exchange(new_id(), prompt)], is_one_off=True)
+
+
+def part_of(message: Message) -> Part:
+    if is_prompt(message):
+        return Part("user", f"[user] {text_of(message)}")
+    if message["role"] != "assistant":
+        return Part("tool", f"[result] {elide(text_of(message), SUMMARISED_RESULT_BYTES)}")
+    calls = [f"[call] {call['name']} {elide(to_json(call['arguments']), 1000)}" for call in calls_of(message)]
+    return Part("assistant", "\n".join([f"[assistant] {text_of(message)}", *calls]))
+
+
+def shrink(parts: list[Part], source: str, room: int) -> list[Part]:
+    """Make the parts fit, as far as those from one source can: the longest are cut, and then the oldest go."""
+    room -= sum(size_of(part.text) for part in parts if part.source != source)
+    sizes = [size_of(part.text) for part in parts if part.source == source]
+    longest = max(SHORTEST_PART_BYTES, fair_share(sizes, room))
+    kept = []
+    for part in reversed(parts):
+        if part.source == source:
+            part = Part(part.source, elide(part.text, longest))
+            room -= size_of(part.text)
+            if room < 0:
+                continue
+        kept.append(part)
+    return kept[::-1]
+
+
+def fair_share(sizes: list[int], room: int) -> int:
+    """The largest size such that all fit, once the larger ones are cut to it."""
+    for index, size in enumerate(sorted(sizes)):
+        share = room // (len(sizes) - index)
+        if size > share:
+            return share
+        room -= size
+    return sys.maxsize
+
+
+def compaction_entry(lane: Lane, summary: str, tail: list[Message], window: int) -> CompactionEntry:
+    """The facts come from the whole branch, so that one compaction after another does not wear them away."""
+    branch = lane.branch(lane.state["tipId"])
+    changed = {touch.name: None for touch in reversed(touches_in(lane, branch)) if touch.succeeded}
+    entry: CompactionEntry = {
+        "type": "compaction",
+        "id": new_id(),
+        "parentId": lane.state["tipId"],
+        "timestamp": now_ms(),
+        "summary": summary,
+        "prompts": prompts_to_keep(lane, branch, tail, window),
+        "changedFiles": sorted(those_that_fit({name: name for name in changed}, window // 16)),
+        "retainedTail": list(map(without_thinking, tail)),
+        "tokensBefore": context_tokens(lane.state["transcript"]),
+    }
+    return well_formed(entry)
+
+
+def prompts_to_keep(lane: Lane, branch: list[Entry], tail: list[Message], window: int) -> list[str]:
+    entries = [entry for entry in branch if entry["type"] == "message" and is_prompt(entry["message"])]
+    worked_on = {*lane.open_inputs[:1], *(entry["id"] for entry in entries[-1:])}  # The run's task, and the last word.
+    before_tail = entries[: len(entries) - sum(map(is_prompt, tail))]
+    texts = {entry["id"]: text_of(entry["message"]) for entry in before_tail}
+    share = fair_share([size_of(texts[name]) for name in worked_on & texts.keys()], quarter_in_bytes(window))
+    kept = {name: elide(texts[name], share) for name in worked_on & texts.keys()}
+    if any(kept[name] != texts[name] for name in kept):
+        lane.notify("The prompt is over a quarter of the model's window, so of its middle only a summary is left.")
+    earlier = {name: texts[name] for name in reversed(texts) if name not in kept}
+    kept |= those_that_fit(earlier, min(KEEP_TOKENS, window // 8))
+    return [kept[name] for name in texts if name in kept]
+
+
+def those_that_fit(texts: dict[str, str], tokens: int) -> dict[str, str]:
+    """In order. One that is too large is passed over, so that a pasted log does not push out the rules before it."""
+    fitting = {}
+    for name, text in texts.items():
+        size = tokens_in(text) + 2
+        if size <= tokens:
+            fitting[name] = text
+            tokens -= size
+    return fitting
+
+
+def without_thinking(message: Message) -> Message:
+    """Signed thinking is bound to all that came before it, so it cannot outlive a compaction."""
+    if message["role"] != "assistant":
+        return message
+    return {
+        **message,
+        "content": [without_opaque(block) for block in message["content"] if block["type"] != "thinking"],
+    }
+
+
+def recap(entry: CompactionEntry) -> str:
+    """A compaction, as the model reads it."""
+    parts = [f"This summary replaces our earlier conversation:\n\n{entry['summary']}"]
+    if entry.get("changedFiles"):
+        parts.append(f"Files that you have changed: {', '.join(entry['changedFiles'])}")
+    if entry.get("prompts"):
+        parts.append("What I wrote, word for word and oldest first:")
+        parts += [f"<user>\n{prompt}\n</user>" for prompt in entry["prompts"]]
+    return "\n\n".join(parts)
 
 
 # --- The toolbox ---
@@ -1449,20 +1681,27 @@ class Toolbox:
         prompt = system_prompt(self._lane.cwd, self._shell.program, self._lane.notify)
         return self._accounts.secrets().hide(prompt)
 
-    async def run(self, call: ToolCall, arguments: Json, window: int = 1 << 20) -> ToolResultMessage:
-        room = max(MIN_RESULT_BYTES, min(MAX_RESULT_BYTES, window // 4 * CHARACTERS_PER_TOKEN))
+    async def run(self, call: ToolCall, arguments: Json, window: int) -> ToolResultMessage:
+        return await self._perform(call, window, lambda job: TOOLS[call["name"]].function(job, **arguments))
+
+    async def run_for_user(self, call: ToolCall, window: int) -> ToolResultMessage:
+        command = call["arguments"]["command"]
+        return await self._perform(call, window, lambda job: self._shell.run(job, command, timeout=None))
+
+    async def _perform(self, call: ToolCall, window: int, act: Callable[[Job], Awaitable[Result]]) -> ToolResultMessage:
+        room = max(MIN_RESULT_BYTES, min(MAX_RESULT_BYTES, quarter_in_bytes(window)))
         job = Job(call["id"], self._loop, self._lane, self._shell, self._accounts.secrets(), room)
         self._lane.report(tool_start(call["id"], call["name"], call["arguments"]))
-        failed = True
+        is_error = True
         try:
-            result = await TOOLS[call["name"]].function(job, **arguments)
-            failed = False
+            result = await act(job)
+            is_error = False
         except Failure as error:
             result = Result(str(error))
         except (OSError, UnicodeError) as error:
             reason = getattr(error, "strerror", None) or error
-            result = Result(f"Cannot {call['name']} {str(arguments.get('path', ''))[:500]}: {reason}.")
-        message = result_message(call, elide(job.secrets.hide(result.text), room), failed)
+            result = Result(f"Cannot {call['name']} {str(call['arguments'].get('path', ''))[:500]}: {reason}.")
+        message = result_message(call, elide(job.secrets.hide(result.text), room), is_error)
         if result.image:
             message["content"].append(result.image)
         if result.details:
@@ -1682,7 +1921,10 @@ def recorded_name(cwd: str, path: str) -> str:
 
 def require_file(path: str, name: str) -> os.stat_result:
     """Checked before opening, which on a pipe or a device could block for ever."""
-    status = os.stat(path)
+    try:
+        status = os.stat(path)
+    except FileNotFoundError as error:
+        raise Failure(f"Cannot find {name}: {error.strerror}.{explain_absence(path)}") from None
     if stat.S_ISDIR(status.st_mode):
         raise Failure(f"{name} is a directory. List it with bash.")
     if not stat.S_ISREG(status.st_mode):
@@ -1708,6 +1950,10 @@ def unify_line_ends(text: str, lone_cr: bool = False) -> str:
     return text
 
 
+def size_of(text: str) -> int:
+    return len(text.encode(errors="replace"))
+
+
 def first_bytes(text: str, size: int) -> str:
     return text[:size].encode(errors="replace")[:size].decode(errors="ignore")
 
@@ -1718,7 +1964,7 @@ def last_bytes(text: str, size: int) -> str:
 
 def elide(text: str, size: int) -> str:
     """At most `size` bytes, taken from both ends, with a count of what is between them."""
-    if len(text.encode(errors="replace")) <= size:
+    if size_of(text) <= size:
         return text
     half = max(0, size - 40) // 2
     start = first_bytes(text, half)
@@ -1861,9 +2107,9 @@ async def write(job: Job, path: str, content: str) -> Result:
     if file.text:
         require_seen(job, file)
     require_no_stand_in(file.text, content)
-    if file.mark:
+    if file.mark and not file.text.startswith("\ufeff"):
         content = content.removeprefix("\ufeff")
-    if "\r\n" in content:  # The model has chosen the line ends itself.
+    if "\r\n" in content and "\r\n" not in file.shown:  # The model has chosen the line ends itself.
         file.shown = file.text
     splices = await job.loop.in_thread(lambda: differences(file.shown, content))
     details = await apply_splices(job, file, splices)
@@ -1892,7 +2138,8 @@ def require_seen(job: Job, file: TextFile) -> None:
         raise Failure(f"{file.name} holds bytes that are not valid text, which write would lose. Use edit.")
     versions = unseen_parts(job.lane, recorded_name(job.lane.cwd, file.path))
     gaps = versions.get(file.digest)
-    if gaps == []:
+    last_line = file.shown.count("\n", 0, -1) + 1
+    if gaps is not None and all(start > last_line for start, _ in gaps):
         return
     if job.secrets.hide(file.text) != file.text:
         raise Failure(f"{file.name} holds a key that cannot be read, which write would lose. Use edit.")
@@ -1963,6 +2210,7 @@ def locate(file: TextFile, edits: list[Edit], secrets: Secrets) -> list[Splice]:
     if not all_ascii and file.has_invalid_bytes:
         raise Failure("The file is not UTF-8, so oldText and newText must be ASCII. For more, use bash (iconv).")
     text = file.shown
+    visible = secrets.hide(text)
     splices = []
     for number, each in enumerate(edits):
         old = unify_line_ends(each["oldText"])
@@ -1971,8 +2219,8 @@ def locate(file: TextFile, edits: list[Edit], secrets: Secrets) -> list[Splice]:
         if not old and text:
             raise Failure(f"{which} is empty. Quote the text to replace, or use write.")
         start = text.find(old)
-        if start < 0:
-            raise Failure(f"{which} is not in the file. {explain_miss(secrets.hide(text), old)}")
+        if start < 0 or secrets.hide(old) not in visible:  # A match inside a hidden key is an accident.
+            raise Failure(f"{which} is not in the file. {explain_miss(visible, old)}")
         if text.find(old, start + 1) >= 0:
             raise Failure(f"{which} {explain_ambiguity(text, old)}")
         require_no_stand_in(old, new)
@@ -2135,31 +2383,159 @@ def diff_rows(old: list[str], new: list[str], old_line: int, new_line: int) -> I
 
 
 # --- Near misses ---
+# An edit is never applied loosely. But when it misses, the model is shown the place that it meant, and will copy what
+# it is shown, so the wrong place is worse than none. Texts are compared *squeezed*: without what models get wrong.
+
+MISS_CONTEXT_LINES = 2
+MAX_CANDIDATES = 20  # From each way of finding them.
+MAX_SKIPPED_LINES = 30  # As many as a comment that the model dropped may have.
+MIN_LIKENESS = 0.55
+MAX_NAMES_COMPARED = 20_000
+SQUEEZED = {
+    **dict.fromkeys(map(ord, " \t\r\f\v'\"`‘’‚“”„«»\xad\u200b\u200c\u200d\u200e\u200f\u2060\ufe0f\ufeff")),
+    **dict.fromkeys(map(ord, "‐‒–—―−"), "-"),
+}
+
+
+def squeeze(text: str) -> str:
+    """Line ends stay. Look-alikes, such as a no-break space or a ligature, first become what they look like."""
+    import unicodedata
+
+    return unicodedata.normalize("NFKD", text).translate(SQUEEZED).lower()
 
 
 def explain_miss(text: str, old: str) -> str:
-    """Show the place that shares the longest start or end with `old`."""
-    import bisect
-
     if WITHHELD in old or "\ufffd" in old:
         return f"{WITHHELD} and \ufffd stand for bytes that cannot be shown. Match only the text beside them."
-    old = old.strip()
-    sizes = range(1, min(len(old), 400) + 1)
-    head = old[: bisect.bisect(sizes, False, key=lambda size: old[:size] not in text)]
-    tail = old[len(old) - bisect.bisect(sizes, False, key=lambda size: old[-size:] not in text) :]
-    if len(shared := max(head, tail, key=len)) < min(3, len(old) + 1):
+    lines = text.removesuffix("\n").split("\n")
+    place = place_meant(lines, old)
+    if not place:
         return "Nothing there is like it. Read the file again."
-    at, span = text.find(shared), min(old.count("\n"), 20)
-    start = line_start(text, at, 0 if shared is head else max(0, span - shared.count("\n")))
-    excerpt = text[max(start, at - 500) : at + 1500].split("\n")[: span + 1]
-    number = text.count("\n", 0, start) + 1
-    return f"The closest text is at line {number}; copy it exactly, white space included:\n" + "\n".join(excerpt)
+    shown = range(max(0, place.start - MISS_CONTEXT_LINES), min(len(lines), place.stop + MISS_CONTEXT_LINES))
+    excerpt = "\n".join(part_near(lines[number], old) for number in shown)
+    meant = "\n".join(part_near(lines[number], old) for number in place)
+    return (
+        f"The closest text is at line {place.start + 1}.{unseen_difference(meant, old)} If it is the place that you "
+        f"meant, copy from it exactly. These are lines {shown.start + 1}-{shown.stop}:\n{excerpt}"
+    )
 
 
-def line_start(text: str, at: int, lines_back: int) -> int:
-    for _ in range(lines_back + 1):
-        at = text.rfind("\n", 0, max(0, at))
-    return at + 1
+def place_meant(lines: list[str], old: str) -> range | None:
+    """The numbers, from 0, of the lines that are most like `old`. Blank lines take no part in the search."""
+    squeezed = squeeze("\n".join(lines)).split("\n")
+    numbers = [number for number, line in enumerate(squeezed) if line]
+    have = [squeezed[number] for number in numbers]
+    wanted = squeeze(old).split()
+    if not have or not wanted:
+        return None
+    wanted_trigrams = trigrams("".join(wanted))
+
+    def rank(span: range) -> tuple[float, float]:
+        """Of two that are the same when squeezed, the one with the nearer indentation wins."""
+        raw = "\n".join(lines[numbers[span.start] : numbers[span.stop - 1] + 1])
+        return likeness(wanted_trigrams, "".join(have[span.start : span.stop])), likeness(trigrams(old), raw)
+
+    spans = dict.fromkeys([*spans_by_vote(have, wanted), *spans_by_ends(have, "".join(wanted))])
+    best = max(spans, key=rank, default=None)
+    if not best or found_share(wanted_trigrams, "".join(have[best.start : best.stop])) < MIN_LIKENESS:
+        return None
+    return range(numbers[best.start], numbers[best.stop - 1] + 1)
+
+
+def spans_by_vote(have: list[str], wanted: list[str]) -> Iterator[range]:
+    """Each wanted line votes for where the text would start. One that is long and rare has more of a say."""
+    positions: dict[str, list[int]] = {line: [] for line in wanted}
+    for position, line in enumerate(have):
+        if line in positions:
+            positions[line].append(position)
+    votes: defaultdict[int, float] = defaultdict(float)
+    first_voter: dict[int, int] = {}
+    for index, line in enumerate(wanted):
+        for position in positions[line][:1000]:
+            votes[position - index] += len(line) / len(positions[line])
+            first_voter.setdefault(position - index, index)
+    for start in sorted(votes, key=lambda start: -votes[start])[:MAX_CANDIDATES]:
+        index = first_voter[start]
+        first = follow(have, start + index, wanted[:index][::-1], step=-1)
+        last = follow(have, start + index, wanted[index + 1 :], step=1)
+        yield range(max(0, first), min(len(have), last + 1))
+
+
+def follow(have: list[str], position: int, wanted: list[str], step: int) -> int:
+    """Where a walk over the wanted lines ends. A line that is not found is taken to have been changed."""
+    changed = 0
+    for line in wanted:
+        ahead = range(position + step, position + step * (MAX_SKIPPED_LINES + changed), step)
+        found = next((each for each in ahead if 0 <= each < len(have) and line in have[each]), None)
+        if found is None:
+            changed += 1
+        else:
+            position = found
+            changed = 0
+    return position + step * changed
+
+
+def spans_by_ends(have: list[str], wanted: str) -> Iterator[range]:
+    """The places that share the longest start with it, or the longest end. A line with a typo gets no votes."""
+    import bisect
+
+    flat = "".join(have)
+    line_ends = list(itertools.accumulate(map(len, have)))
+    head = longest_start(wanted, flat)
+    tail = longest_start(wanted[::-1], flat[::-1])[::-1]
+    for shared, before in ((head, 0), (tail, len(wanted) - len(tail))):
+        for found in itertools.islice(re.finditer(re.escape(shared[:1000]), flat), MAX_CANDIDATES):
+            first = bisect.bisect(line_ends, found.start() - before)
+            last = bisect.bisect(line_ends, found.start() - before + len(wanted) - 1)
+            if shared:
+                yield range(first, min(len(have), last + 1))
+
+
+def longest_start(wanted: str, text: str) -> str:
+    import bisect
+
+    return wanted[: bisect.bisect(range(1, len(wanted) + 1), False, key=lambda size: wanted[:size] not in text)]
+
+
+def trigrams(text: str) -> Counter[str]:
+    return Counter(text[start : start + 3] for start in range(max(1, min(len(text), MAX_RESULT_BYTES) - 2)))
+
+
+def likeness(wanted: Counter[str], text: str) -> float:
+    """What the text has besides counts for less than what it lacks, since a quote may be a part of a line."""
+    own = trigrams(text)
+    return (wanted & own).total() / (wanted.total() + (own - wanted).total() / 5)
+
+
+def found_share(wanted: Counter[str], text: str) -> float:
+    return sum(count for trigram, count in wanted.items() if trigram in text) / wanted.total()
+
+
+def part_near(line: str, old: str) -> str:
+    """Of a very long line, such as a minified file's."""
+    if len(line) < len(old) + 1000:
+        return line
+    start = max(0, line.find(longest_start(old.strip(), line)) - 200)
+    return f"…{line[start : start + len(old) + 400]}…"
+
+
+def unseen_difference(real: str, given: str) -> str:
+    """Names what the model could stare at and not see."""
+    import unicodedata
+
+    def names(characters: set[str]) -> str:
+        odd = sorted(each for each in characters if each != "\n" and not " " <= each <= "~")
+        odd.sort(key=str.isalpha)  # A letter is the likeliest to be visible.
+        return ", ".join(f"U+{ord(each):04X} {unicodedata.name(each, repr(each))}" for each in odd[:3])
+
+    remark = ""
+    if names(set(real) - set(given)):
+        remark += f" It has {names(set(real) - set(given))}, which yours lacks."
+    if names(set(given) - set(real)):
+        remark += f" Yours has {names(set(given) - set(real))}, which it lacks."
+    if re.search(r"[ \t]\n", real) and not re.search(r"[ \t]\n", given):
+        remark += " It has white space at the end of a line."
+    return remark
 
 
 def explain_ambiguity(text: str, old: str) -> str:
@@ -2170,6 +2546,23 @@ def explain_ambiguity(text: str, old: str) -> str:
     lines = ", ".join(str(text.count("\n", 0, start) + 1) for start in starts)
     more = ", …" if count > len(starts) else ""
     return f"matches more than once: {count} times, at lines {lines}{more}. Add nearby text to make it unique."
+
+
+def explain_absence(path: str) -> str:
+    """The nearest names, in the last folder of the path that exists."""
+    import difflib
+
+    folder, missing = os.path.split([*missing_folders(path), path][0])
+    names: dict[str, str] = {}
+    with suppress(OSError):
+        names = {squeeze(name): name for name in os.listdir(folder)[:MAX_NAMES_COMPARED]}
+    nearest = [names[name] for name in difflib.get_close_matches(squeeze(missing[:255]), names, cutoff=0.5)]
+    if not nearest:
+        return f" Nothing in {folder} has a name like {missing[:255]}."
+    remark = f" The nearest names in {folder}: {', '.join(nearest)}."
+    if squeeze(nearest[0]) == squeeze(missing):
+        remark += unseen_difference(nearest[0], missing)
+    return remark
 
 
 # --- Undoing ---
@@ -2216,11 +2609,11 @@ def put_files_back(lane: Lane, new_tip: str | None) -> Outcome:
         if touch.entry_id not in kept:
             by_file.setdefault(os.path.join(lane.cwd, touch.name), []).append(touch)
     outcome: Outcome = {"ok": True, "restored": [], "left": []}
-    for path, touches in by_file.items():
+    for path, touches in reversed(by_file.items()):  # Newest first, so a new folder is empty in its turn.
         restored = False
         with suppress(OSError, ValueError, Failure):
             restored = put_back(path, touches)
-        outcome["restored" if restored else "left"].append(path)
+        outcome["restored" if restored else "left"].insert(0, path)
     return outcome
 
 
@@ -2298,6 +2691,7 @@ NO_INTERACTION = {
     **dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER", "GH_PAGER", "SYSTEMD_PAGER", "AWS_PAGER"), "cat"),
     "GIT_TERMINAL_PROMPT": "0",
     "TERM": "dumb",
+    "PYTHONUNBUFFERED": "1",  # Or a program that is killed takes what it printed with it.
 }
 
 
@@ -2343,7 +2737,7 @@ class Shell:
         try:
             problem = await self._supervise(self._start(pipe), pipe, command, timeout)
         except Cancelled:
-            keep_output(job, output.report())
+            keep_output(job, job.secrets.without_a_start(output.report()))
             raise
         finally:
             pipe.close()
@@ -2402,7 +2796,7 @@ class Shell:
 def show_output(job: Job, output: Output) -> None:
     tail: PartialResult = {"content": [text_block(output.latest())]}
     job.lane.report({"type": "tool_update", "toolCallId": job.call_id, "toolName": "bash", "partialResult": tail})
-    keep_output(job, output.report(save=False))
+    keep_output(job, job.secrets.without_a_start(output.report(save=False)))
 
 
 def keep_output(job: Job, text: str) -> None:
@@ -2538,7 +2932,7 @@ class Output:
         self._passed_lines += passing.count(b"\n")
 
     def latest(self) -> str:
-        lines = last_bytes(self._clean(self._tail), LIVE_BYTES).split("\n")
+        lines = last_bytes(self._secrets.without_a_start(self._clean(self._tail)), LIVE_BYTES).split("\n")
         return "\n".join(lines[-LIVE_LINES:])
 
     def report(self, save: bool = True) -> str:
@@ -2807,523 +3201,455 @@ def remove(path: str, folders: int) -> None:
 
 
 # --- Asking ---
+# A request can fail in ways that each have a remedy: wait, ask in another form, or ask with less. The run loop sees
+# none of that. It gets a reply, or a ModelError once nothing is left to try.
 
 CHAT = "openai-completions"
 MESSAGES = "anthropic-messages"
 RESPONSES = "openai-responses"
-WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)  # What odd JSON makes code raise.
+
+USEFUL_WINDOW = 16_000
+SURELY_FITS_TOKENS = 1000  # Half of the least that Ollama has ever started with.
+NO_MODEL_ADVICE = "Type /login, set a key such as ANTHROPIC_API_KEY, or use --model (as in ollama/NAME)."
+CALL_AS_TEXT = (
+    "The model wrote a tool call as text, so nothing was run. Its server has to read such calls: start llama.cpp with "
+    "--jinja, or vLLM with --enable-auto-tool-choice and --tool-call-parser."
+)
+
+Show = Callable[[MessageProgress], None]
 
 
 class Asker:
-    """Asks the lane's model, and asks again after a passing error. It journals nothing but usage."""
+    """Asks the lane's model. It owns what has been learnt about each model, and journals nothing but usage."""
 
-    def __init__(self, loop: Loop, lane: Lane, accounts: Accounts) -> None:
-        self._loop, self._lane, self._accounts = loop, lane, accounts
+    def __init__(
+        self, loop: Loop, lane: Lane, accounts: Accounts, http: Http, on_new_window: Callable[[], None]
+    ) -> None:
+        self._loop = loop
+        self._lane = lane
+        self._accounts = accounts
+        self._http = http
+        self._on_new_window = on_new_window
+        self._lessons: dict[tuple[str, str], Lessons] = {}
+        self._history = History()
 
-    def get_ready(self) -> None:
-        """The slow imports wait until a presentation has its snapshot, and are then done while the user types."""
-        self._loop.later(0.001, finish_loading)
+    async def next_reply(
+        self, request: Callable[[], Request], compact: Callable[[], Awaitable[bool]]
+    ) -> AssistantMessage:
+        reply = await self._ask(request, self._lane.report, compact)
+        if is_empty(reply):
+            reply = await self._ask(request, self._lane.report, compact)
+        if not is_empty(reply):
+            if not calls_of(reply) and ends_in_written_call(text_of(reply)):
+                self._lane.notify(CALL_AS_TEXT)
+            return reply
+        if reply["stopReason"] == "length":
+            return failed(reply, "The model gave an empty reply: it reached its output limit.")
+        if not request().exchanges[-1].results:
+            return failed(reply, "The model gave an empty reply, twice.")
+        self._lane.notify("The model ended its work without a word.")
+        return reply
 
-    def target(self) -> Target:
-        chosen = self._lane.state["configuration"]
-        if chosen["model"] == NO_MODEL:
-            self._accounts.default_model()  # A broken settings file is the likelier cause, and this raises it.
-            ways = "Type /login, set a key such as ANTHROPIC_API_KEY, or use --model (as in ollama/NAME)"
-            raise Failure(f"There is no model to use. {ways}.")
-        provider = self._accounts.provider(chosen["model"]["provider"])
-        target = Target(provider, chosen["model"]["modelId"], chosen["thinkingLevel"], self._lane.session_id)
-        if target.api not in APIS:
-            raise Failure(f"{self._accounts.declared.path}: the api {target.api!r} is not one of {', '.join(APIS)}.")
-        return target
+    async def summary(self, request: Request) -> str:
+        reply = await self._ask(lambda: request, show=lambda event: None, compact=None)
+        if reply["stopReason"] == "stop" and text_of(reply).strip():
+            return text_of(reply)
+        problem = "It was cut off." if reply["stopReason"] == "length" else "It was empty."
+        raise ModelError(f"The summary failed, so nothing changed. {reply.get('errorMessage', problem)}")
 
-    async def ask(self, request: Callable[[Target], bytes], shown: bool) -> Message:
+    async def _ask(
+        self, make_request: Callable[[], Request], show: Show, compact: Callable[[], Awaitable[bool]] | None
+    ) -> AssistantMessage:
+        lessons_before = dict(self._lessons)
         attempt = 1
         while True:
-            target = self.target()  # Each time: during a wait the user may have changed the model or the key.
+            target = self.target()  # Each time, since the user may change the model or the key during a wait.
+            request = make_request()
             try:
-                return await self._attempt(target, request(target), self._lane.report if shown else lambda event: None)
-            except ModelError as error:
-                error.args = (self._accounts.hide_keys(f"{target.provider.name}: {error}"),)
-                if self.target().maker != target.maker:  # The user has moved on from the model that failed.
+                return await self._attempt(target, request, show)
+            except ModelError as raised:
+                error = raised.told_as(self._accounts.hide_keys(f"{target.provider.name}: {raised}"))
+            if self.maker() != target.maker:
+                continue
+            if error.kind == "passing" and attempt < error.attempts:
+                attempt += 1
+                await self._wait(attempt, error)
+                continue
+            lessons = another_form(target, request, error)
+            if not lessons and error.kind == "overflow" and compact:
+                compacted = await compact()
+                compact = None
+                if compacted:
                     continue
-                if error.kind != "passing" or attempt >= error.attempts:
-                    raise
-                delay, attempt = max(2 ** (attempt - 1), error.delay), attempt + 1
-                retry: Event = {"attempt": attempt, "maxAttempts": error.attempts, "errorMessage": str(error)}
-            retry["notBefore"] = now_ms() + int(delay * 1000)
-            self._lane.report({"type": "retry_scheduled", **retry})
-            await self._loop.sleep(delay)
-            self._lane.report({"type": "retry_start", **retry})
+            lessons = lessons or plainer_history(target.lessons, request, error)
+            if not lessons:
+                self._lessons = lessons_before  # None of what was tried was the cause.
+                raise error
+            self._lessons[target.key] = lessons
 
-    async def _attempt(self, target: Target, body: bytes, show: Callable[[Event], None]) -> Message:
-        show({"type": "message_start", "message": assistant_message(target.maker, [], "pending")})
+    async def _wait(self, attempt: int, error: ModelError) -> None:
+        delay = max(2 ** (attempt - 2), error.delay)
+        retry: Retrying = {
+            "attempt": attempt,
+            "maxAttempts": error.attempts,
+            "notBefore": now_ms() + int(delay * 1000),
+            "errorMessage": str(error),
+        }
+        self._lane.report({"type": "retry_scheduled", **retry})
+        await self._loop.sleep(delay)
+        self._lane.report({"type": "retry_start", **retry})
+
+    async def _attempt(self, target: Target, request: Request, show: Show) -> AssistantMessage:
+        api = APIS[target.api]
+        history = History() if request.is_one_off else self._history
+        body = {"model": target.id, "stream": True, **api.body(target, request, history.items(target, request))}
+        post = target.provider.fetch(api.path, to_json(body).encode())
+        show({"type": "message_start", "message": assistant_message(target.maker, "pending")})
         try:
-            reply = await stream_reply(self._loop, target, body, show)
+            reply = await stream_reply(self._http, api, post, show)
         except Failure:  # Not on an abort, which keeps the partial message.
             show({"type": "message_end"})
             raise
         show({"type": "message_end"})
         message = finished_message(target, reply, self._lane.call_ids)
-        totals = self._lane.state["stats"]["usage"]
-        totals = {name: totals.get(name, 0) + count for name, count in message["usage"].items()}
-        self._lane.commit({"type": "usage", "totals": totals})
+        self._lane.commit({"type": "usage", "totals": total_of(self._lane.state["stats"]["usage"], message["usage"])})
+        if message["stopReason"] == "length":  # The limit may have been lowered for a reason that has gone since.
+            self._lessons[target.key] = target.lessons._replace(output_limit=sys.maxsize)
         return message
 
+    # The model that is asked
 
-# --- Replies ---
+    def target(self) -> Target:
+        chosen = self._lane.state["configuration"]
+        if chosen["model"] == NO_MODEL:
+            self._accounts.default_model()  # A broken settings file is the likelier cause, and this raises it.
+            raise Failure(f"There is no model to use. {NO_MODEL_ADVICE}")
+        provider = self._accounts.provider(chosen["model"]["provider"])
+        model = provider.model(chosen["model"]["modelId"])
+        target = Target(
+            provider.serving(model),
+            model,
+            self._accounts.window(provider, model),
+            chosen["thinkingLevel"],
+            self._lane.session_id,
+            self._lessons.get((provider.id, model["id"]), Lessons()),
+        )
+        if target.api not in APIS:
+            raise Failure(f"{state_path('models.json')}: the api {target.api!r} is not one of {', '.join(APIS)}.")
+        return target
 
-MAX_REPLY_CHARACTERS = 8 << 20  # Far past any model's limit, and small enough for one frame.
+    def maker(self) -> Maker:
+        with suppress(Failure):
+            return self.target().maker
+        model = self._lane.state["configuration"]["model"]
+        return {"provider": model["provider"], "model": model["modelId"], "api": ""}
 
+    def get_ready(self) -> None:
+        """Once a presentation has its snapshot: load what is slow, and connect, while the user types."""
 
-class EventStream:
-    """Server-sent events: bytes in, the JSON of each `data:` field out."""
+        def connect() -> None:
+            with suppress(Failure):  # The first request will say what is wrong.
+                self._http.open_ahead(self.target().provider.fetch(""))
 
-    def __init__(self) -> None:
-        self.head = b""  # For the error message, should this not be an event stream at all.
-        self._lines = Lines()
-        self._unfinished = ""
+        self._loop.later(0.001, connect)
 
-    def feed(self, data: bytes) -> Iterator[Json]:
-        self.head += data[: 2048 - len(self.head)]
-        if len(self._lines.unfinished) + len(self._unfinished) > MAX_FRAME_BYTES:
-            raise ModelError("it sent an event of over 64 MiB.")
-        for line in b"\n".join(self._lines.feed(data)).decode("utf-8-sig", "replace").split("\n"):
-            if line.startswith("error: {"):  # Older builds of llama.cpp.
-                yield {"error": json.loads(line[6:])}
-            if not line.startswith("data:"):
-                continue
-            text = line[5:].strip()
-            if text == "[DONE]" and not self._unfinished:
-                yield {"type": "[DONE]"}
-            elif self._unfinished or text.startswith("{"):  # Anything else is a keep-alive.
-                try:
-                    event, self._unfinished = json.loads(self._unfinished + text), ""
-                except ValueError:  # An event may span several lines. If it never ends, the stream counts as cut.
-                    self._unfinished += text
-                    if re.match(r'\[DONE]|\{"(id|type|choices)"', text) and self._unfinished != text:
-                        raise
-                else:
-                    yield event
-
-
-class Draft:
-    """One block of a reply as it arrives. `pieces` are its text, or a call's arguments."""
-
-    def __init__(self, kind: str) -> None:
-        self.kind = kind
-        self.pieces: list[str] = []
-        self.id = self.name = ""
-        self.opaque: Json = {}
-        self.reported: int | None = None  # How many pieces presentations have had.
-
-    def block(self, text: str) -> Block:
-        if self.kind == "toolCall":
-            return {"type": "toolCall", "id": str(self.id), "name": str(self.name) or "unnamed", "arguments": {}}
-        return cast("Block", {"type": self.kind, self.kind: text})
-
-
-class Reply:
-    """What the three APIs' events are folded into."""
-
-    def __init__(self) -> None:
-        self.drafts: dict[object, Draft] = {}
-        self.counts: Json = {}  # The provider's latest usage figures, under its own names.
-        self.stop = ""  # The provider's reason for stopping. With none, the stream was cut.
-        self.ended = False  # The end marker came.
-        self._characters = 0
-
-    def draft(self, key: object, kind: str) -> Draft:
-        return self.drafts.get(key) or self.drafts.setdefault(key, Draft(kind))
-
-    def news(self) -> Iterator[Event]:
-        """The `message_delta` events for everything since the last call."""
-        for index, draft in enumerate(self.drafts.values()):
-            text = well_formed("".join(draft.pieces[draft.reported :]))
-            self._characters += len(text)
-            if self._characters > MAX_REPLY_CHARACTERS:
-                raise ModelError("its reply passed 8 million characters.")
-            if draft.reported is None:
-                yield {"type": "message_delta", "index": index, "block": draft.block(text)}
-            elif text and draft.kind != "toolCall":
-                yield {"type": "message_delta", "index": index, "delta": text}
-            draft.reported = len(draft.pieces)
-
-    def blocks(self, taken_ids: set[str]) -> list[Block]:
-        """The finished content. A call whose id is missing or taken gets a new one."""
-        blocks, ids = [], set()
-        for draft in self.drafts.values():
-            block = draft.block(text := "".join(draft.pieces))
-            if draft.kind == "toolCall":
-                if not block["id"] or block["id"] in taken_ids or block["id"] in ids:
-                    block["id"] = new_id()[:9]
-                ids.add(block["id"])
-                block.update(parse_arguments(text))
-            if draft.opaque:
-                block["opaque"] = draft.opaque
-            if text or draft.opaque or draft.kind == "toolCall":
-                blocks.append(block)
-        return blocks
+    async def window(self, needed: int = 0) -> int:
+        """Ollama never objects to a long prompt. It drops the start, so it has to be asked what it can hold."""
+        try:
+            target = self.target()
+        except Failure:
+            return UNKNOWN_WINDOW  # A command can run with no model.
+        if not target.quirks.get("drops_silently"):
+            return target.window
+        known = self._accounts.running_windows
+        running = await running_window(self._http, target, load=needed > SURELY_FITS_TOKENS)
+        if running and running != known.get(target.key):
+            known[target.key] = running
+            self._on_new_window()
+            if running < USEFUL_WINDOW:
+                remedy = "For real work, restart it with OLLAMA_CONTEXT_LENGTH=64000."
+                self._lane.notify(f"Ollama gives {target.id} only {running} tokens, so mini compacts often. {remedy}")
+        return self._accounts.window(target.provider, target.model)
 
 
-def parse_arguments(text: str) -> Block:
-    try:
-        arguments = json.loads(text.strip() or "{}", strict=False)
-        arguments = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments  # Encoded twice.
-        if isinstance(arguments, dict) and not too_deep(arguments) and to_json(arguments):
-            return {"arguments": arguments}
-    except (ValueError, RecursionError):
-        return {"invalid": "The arguments are not valid JSON. If they were cut off, send less in one call."}
-    return {"invalid": "The arguments must be a JSON object."}
+async def running_window(http: Http, target: Target, load: bool) -> int:
+    """0 if Ollama does not say, as it does not until the model is loaded."""
+    provider = target.provider
+    names = (target.id.lower(), f"{target.id.lower()}:latest")
+    with suppress(Failure):  # The request itself will meet the same trouble, and explain it.
+        for model in objects_at(await http.json(provider.native_fetch("/api/ps")), "models"):
+            if text_at(model, "name").lower() in names:
+                return count_at(model, "context_length")
+        if load:  # A request with no prompt does only that.
+            await http.json(provider.native_fetch("/api/generate", to_json({"model": target.id}).encode()))
+            return await running_window(http, target, load=False)
+    return 0
+
+
+def is_empty(reply: AssistantMessage) -> bool:
+    return reply["stopReason"] != "error" and not calls_of(reply) and not text_of(reply).strip()
+
+
+def ends_in_written_call(text: str) -> bool:
+    text = text.rstrip("` \n")
+    if re.search(r"</(tool_?calls?|function(_calls)?)>$|tool.calls?.end\W{1,2}$", text[-40:]):
+        return True
+    as_json = rf'\[TOOL_CALLS]|"name":\s*"({"|".join(TOOLS)})",\s*"(arguments|parameters)"'
+    return text.endswith(("}", "]")) and bool(re.search(as_json, text))
+
+
+def total_of(one: Usage, other: Usage) -> Usage:
+    total = usage_of(
+        one["input"] + other["input"],
+        one["output"] + other["output"],
+        one["cacheRead"] + other["cacheRead"],
+        one["cacheWrite"] + other["cacheWrite"],
+    )
+    if "cost" in one or "cost" in other:
+        total["cost"] = one.get("cost", 0) + other.get("cost", 0)
+    return total
+
+
+# --- Learning from a refusal ---
+# No table can keep up with what each model, account and gateway accepts. So a request asks for the best form of all
+# that is optional, through `Target.choose`. If a refusal names one of those, the next form is tried, and then none.
+
+DEFAULT_OUTPUT_LIMIT = 32_000
+LEAST_HALVED_LIMIT = 4096
+LEAST_OUTPUT_LIMIT = 16  # The Responses API takes no less.
+
+# Each option, and the words by which a refusal names it. The first that a request held is blamed.
+OPTIONS = {
+    "cache": r"cache_control",
+    "cache key": r"prompt_cache_key",
+    "eager input": r"eager_input_streaming",
+    "usage": r"stream_options|include_usage",
+    "summary": r"reasoning\.summary|reasoning summar|thinking\.(adaptive\.)?display",
+    "sealed reasoning": r"encrypted.content|\Winclude['\"]",
+    "thinking kind": r"adaptive|budget_tokens|thinking(\.type|['\":])|support thinking",
+    "effort": r"effort|output_config|support thinking|\breasoning\b",
+    "max_tokens": r"\bmax_tokens",
+    "max_completion_tokens": r"max_completion_tokens",
+    "max_output_tokens": r"max_output_tokens",
+}
+NAMES_LIMIT = r"max.?(completion.?|output.?|new.?)?tokens|can only afford"
+NAMES_OLD_THINKING = (
+    r"thinking.{0,3} block|invalid.{0,3}(signature|encrypted)|different conversation|reasoning. item|type .reasoning"
+)
+
+
+class Lessons(NamedTuple):
+    """What refusals have shown about one model. They last as long as the worker."""
+
+    refused: frozenset[tuple[str, str]] = frozenset()  # Each an option and a form of it.
+    output_limit: int = sys.maxsize
+    no_images: Mapping[str, str] = types.MappingProxyType({})  # By exchange, with the provider's reason.
+    no_thinking: frozenset[str] = frozenset()
 
 
 class Target:
-    """Whom a request is for, and how hard they should think."""
+    """Whom one request is for. It notes which forms that request holds."""
 
-    def __init__(self, provider: Provider, model_id: str, level: str, session_id: str) -> None:
-        self.provider, self.quirks, self.session_id = provider, provider.quirks, session_id
-        self.model = provider.models().get(model_id, {"id": model_id})
-        self.id, self.window = model_id, provider.window(self.model)
-        self.api: str = self.model.get("api", provider.api)
-        thinks = level != "off" and self.model.get("reasoning", True)
-        self.effort: str | None = self.quirks["efforts"].get(level, level) if thinks else None
-        self.sees_images = "image" in self.model.get("input", ["image"])
-        self.maker: Message = {"provider": provider.id, "model": model_id, "api": self.api}
-        self.reserve = min(16_384, self.window // 4)  # Of the window, for the answer.
+    def __init__(
+        self, provider: Provider, model: Model, window: int, level: str, session_id: str, lessons: Lessons
+    ) -> None:
+        self.provider = provider
+        self.model = model
+        self.window = window
+        self.session_id = session_id
+        self.lessons = lessons
+        self.id = model["id"]
+        self.key = (provider.id, self.id)
+        self.api = provider.api
+        self.quirks = provider.quirks
+        self.maker: Maker = {"provider": provider.id, "model": self.id, "api": self.api}
+        self.level = level if model.get("reasoning", True) else "off"
+        self.held: dict[str, str] = {}
 
-    def output_limit(self) -> int | None:
-        """Where the limit is optional it counts against the window, so it is sent only if it is sure to fit."""
-        limit = int(self.model.get("maxTokens", 0))
-        return limit if 0 < limit <= self.reserve else None
+    def choose(self, option: str, *forms: str) -> str | None:
+        """The first form that has not been refused. An option with no forms named is simply on."""
+        for form in forms or ("on",):
+            if (option, form) not in self.lessons.refused:
+                self.held[option] = form
+                return form
+        return None
 
+    def effort(self) -> str | None:
+        if self.level == "off":
+            return None
+        return self.choose("effort", self.level, "high")  # Whatever has levels has that one.
 
-def data_url(image: Block) -> str:
-    return f"data:{image['mimeType']};base64,{image['data']}"
+    def output_limit(self, request: Request) -> int:
+        """Without one, some providers stop very early. It counts against the window, so it leaves a margin."""
+        room = (self.window - request.tokens) * 3 // 4
+        room = max(room, self.reserve // 2, LEAST_OUTPUT_LIMIT)
+        return min(int(self.model.get("maxTokens", DEFAULT_OUTPUT_LIMIT)), self.lessons.output_limit, room)
 
+    @property
+    def reserve(self) -> int:
+        """Of the window, for the answer."""
+        return min(16_384, self.window // 4)
 
-def images_in(message: Message) -> list[Block]:
-    return [block for block in message["content"] if block["type"] == "image"]
-
-
-def present(**fields: object) -> Json:
-    """The fields that have a value."""
-    return {name: value for name, value in fields.items() if value}
-
-
-# --- Chat Completions ---
-# Each API is a request's frame, an exchange in its shape, its events folded into a Reply, and its usage.
-# An exchange is a user's message, or an assistant's followed by one result for each of its calls.
-
-
-def chat_body(target: Target, system: str, tools: list[Json]) -> Json:
-    quirks = target.quirks
-    body = present(
-        tools=[{"type": "function", "function": tool} for tool in tools],
-        stream_options=not quirks.get("no_stream_options") and {"include_usage": True},
-        cache_control=quirks.get("cache_claude") and "claude" in target.id and {"type": "ephemeral"},
-    )
-    if quirks["limit_field"] and target.output_limit():
-        body[quirks["limit_field"]] = target.output_limit()
-    if effort := target.effort:
-        body |= {"reasoning": {"effort": effort}} if quirks.get("nested_effort") else {"reasoning_effort": effort}
-    return body | {"messages": [{"role": "system", "content": system}]}
+    def is_full(self, request: Request) -> bool:
+        tokens = request.tokens
+        if self.quirks.get("drops_silently"):  # There, a guess that is too low costs the task, and not just a retry.
+            tokens = max(tokens, request.estimate) + request.exchanges[-1].tokens
+        return tokens > self.window - self.reserve
 
 
-def chat_exchange(target: Target, first: Message, results: list[Message], after_results: bool) -> list[Json]:
-    bridge = (
-        [{"role": "assistant", "content": "I have the results."}] if target.quirks.get("no_user_after_tool") else []
-    )
-    if first["role"] == "user":
-        return [*(bridge if after_results else []), {"role": "user", "content": text_of(first)}]
-    messages = [chat_assistant(target, first)]
-    messages += [{"role": "tool", "tool_call_id": each["toolCallId"], "content": text_of(each)} for each in results]
-    if images := [image for result in results for image in images_in(result)]:  # A tool message holds only text.
-        parts = [{"type": "image_url", "image_url": {"url": data_url(image)}} for image in images]
-        messages += [*bridge, {"role": "user", "content": [{"type": "text", "text": "The images read:"}, *parts]}]
-    return messages
+def another_form(target: Target, request: Request, error: ModelError) -> Lessons | None:
+    lessons = target.lessons
+    limit = target.output_limit(request)
+    if error.kind == "overflow" and limit > max(LEAST_HALVED_LIMIT, request.tokens, request.estimate):
+        return lessons._replace(output_limit=max(LEAST_HALVED_LIMIT, limit // 2))
+    if error.kind != "refused" or error.mentions(NAMES_OLD_THINKING):
+        return None
+    allowed = [figure for figure in limits_named(error) if LEAST_OUTPUT_LIMIT <= figure < limit]
+    if allowed:
+        return lessons._replace(output_limit=max(allowed))
+    for option, words in OPTIONS.items():
+        if option in target.held and error.mentions(words) and not error.mentions("can only afford"):
+            return lessons._replace(refused=lessons.refused | {(option, target.held[option])})
+    if error.mentions(NAMES_LIMIT) and target.api == MESSAGES and limit > LEAST_HALVED_LIMIT:  # It cannot go without.
+        return lessons._replace(output_limit=max(LEAST_HALVED_LIMIT, limit // 2))
+    return None
 
 
-def chat_assistant(target: Target, message: Message) -> Json:
-    wire: Json = {"role": "assistant", "content": text_of(message) or None}
-    for block in message["content"]:
-        opaque = block.get("opaque", {})
-        if block["type"] == "toolCall":
-            function = {"name": block["name"], "arguments": json.dumps(block["arguments"], ensure_ascii=False)}
-            wire.setdefault("tool_calls", []).append(
-                {"id": block["id"], "type": "function", "function": function} | opaque
-            )
-        elif "details" in opaque:
-            wire["reasoning_details"] = opaque["details"]
-        elif opaque.get("field") == "content":
-            thought = {"type": "thinking", "thinking": [{"type": "text", "text": block["thinking"]}]}
-            wire["content"] = [thought, {"type": "text", "text": wire["content"]}] if wire["content"] else [thought]
-        elif "field" in opaque:
-            wire[opaque["field"]] = block["thinking"]
-    if "tool_calls" in wire and "unsigned_call" in target.quirks:
-        wire["tool_calls"][0].setdefault("extra_content", target.quirks["unsigned_call"])
-    if target.quirks.get("always_reasoning_content"):
-        wire.setdefault("reasoning_content", "")
-    return wire
+def limits_named(error: ModelError) -> list[int]:
+    """The figures in a refusal of the output limit. One that is short or part of a word is a status or a date."""
+    if not error.mentions(NAMES_LIMIT):
+        return []
+    figures = re.findall(r"(?<=afford )\d{1,9}|(?<![\w.-])\d{4,9}(?![\w-])", str(error))
+    return list(map(int, figures))
 
 
-def chat_fold(reply: Reply, event: Json) -> None:
-    reply.counts = event.get("usage") or reply.counts
-    for choice in event.get("choices") or ():
-        if choice.get("error"):
-            raise error_in_stream(choice)
-        delta = choice.get("delta") or {}
-        field = "reasoning_content" if delta.get("reasoning_content") else "reasoning"
-        if delta.get(field):
-            chat_thought(reply, field, delta[field])
-        for detail in delta.get("reasoning_details") or ():
-            chat_detail(reply.draft("thinking", "thinking").opaque.setdefault("details", []), detail)
-        if content := delta.get("content") or delta.get("refusal"):
-            chat_content(reply, content)
-        for piece in delta.get("tool_calls") or ():
-            chat_call(reply, piece)
-        reply.stop = (choice.get("finish_reason") or reply.stop).partition(":")[0]  # Gemini appends a detail.
-
-
-def chat_thought(reply: Reply, field: str, text: str) -> None:
-    draft = reply.draft("thinking", "thinking")
-    draft.pieces.append(text)
-    draft.opaque["field"] = field  # It goes back under the name it came in.
-
-
-def chat_content(reply: Reply, content: str | list[Json]) -> None:
-    if isinstance(content, str):
-        return reply.draft("text", "text").pieces.append(content)
-    for part in content:  # Mistral's form.
-        if part["type"] == "thinking":
-            chat_thought(reply, "content", "".join(piece.get("text", "") for piece in part["thinking"]))
-        elif part["type"] == "text":
-            chat_content(reply, part["text"])
-
-
-def chat_detail(details: list[Json], piece: Json) -> None:
-    """OpenRouter streams readable reasoning in pieces, its signature last. Encrypted entries come whole."""
-    last = details[-1] if details else {}
-    field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(piece.get("type", ""))
-    if field and all(last.get(name) == piece.get(name) for name in ("type", "index")) and not last.get("signature"):
-        text = last.pop(field, None) or ""
-        text += piece.get(field) or ""  # With no other reference to it, this grows in place.
-        last |= present(**piece) | {field: text}
-    else:
-        details.append(piece)
-
-
-def chat_call(reply: Reply, piece: Json) -> None:
-    """Pieces of one call share an index. Where a provider gives none, or always the same, a new id starts a call."""
-    function, index = piece.get("function") or {}, piece.get("index")
-    draft = reply.draft(("call", index), "toolCall")
-    same_id = (piece.get("id") or None) == draft.id if index is None else piece.get("id") in (draft.id, "", None)
-    if draft.name and function.get("name") and not same_id:
-        reply.drafts = {id(each) if each is draft else key: each for key, each in reply.drafts.items()}  # Retire it.
-        draft = reply.draft(("call", index), "toolCall")
-    draft.id, draft.name = draft.id or piece.get("id") or "", draft.name or function.get("name") or ""
-    if arguments := function.get("arguments"):
-        draft.pieces.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
-    draft.opaque |= present(extra_content=piece.get("extra_content"))
-
-
-def openai_usage(counts: Json, prompt_field: str = "prompt_tokens", output_field: str = "completion_tokens") -> Usage:
-    """The prompt count includes cached tokens. Some providers count reasoning only in the total."""
-    prompt, cached = (
-        counts.get(prompt_field) or 0,
-        (counts.get(f"{prompt_field}_details") or {}).get("cached_tokens") or 0,
-    )
-    output = max(counts.get(output_field) or 0, (counts.get("total_tokens") or 0) - prompt)
-    return usage_of(prompt - cached, output, cached)
-
-
-# --- Anthropic Messages ---
-
-THINKING_BUDGETS = {"low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576}
-BEFORE_ADAPTIVE_THINKING = r"claude-(3|\w+-4([-.][015])?(-\d{8})?$)"
-
-
-def messages_body(target: Target, system: str, tools: list[Json]) -> Json:
-    limit, cached = int(target.model.get("maxTokens", min(32_000, target.window // 4))), {"type": "ephemeral"}
-    body: Json = {"max_tokens": limit, "cache_control": cached}
-    body["system"] = [{"type": "text", "text": system, "cache_control": cached}]
-    body |= present(tools=[messages_tool(**tool) for tool in tools])
-    if target.effort and not re.search(BEFORE_ADAPTIVE_THINKING, target.id):
-        body |= {"thinking": {"type": "adaptive", "display": "summarized"}, "output_config": {"effort": target.effort}}
-    elif target.effort and limit >= 2048:  # The budget is at least 1,024, and must leave room for the answer.
-        body["thinking"] = {"type": "enabled", "budget_tokens": min(THINKING_BUDGETS[target.effort], limit // 2)}
-    return body | {"messages": []}
-
-
-def messages_tool(name: str, description: str, parameters: Json) -> Json:
-    return {"name": name, "description": description, "input_schema": parameters}
-
-
-def messages_exchange(target: Target, first: Message, results: list[Message], after_results: bool) -> list[Json]:
-    answers = [
-        {"type": "tool_result", "tool_use_id": result["toolCallId"], "content": messages_content(result)}
-        | present(is_error=result["isError"])
-        for result in results
-    ]
-    message = {"role": first["role"], "content": messages_content(first)}
-    return [message, {"role": "user", "content": answers}] if answers else [message]
-
-
-def messages_content(message: Message) -> list[Json]:
-    content: list[Json] = []
-    for block in message["content"]:
-        match block["type"], block.get("opaque"):
-            case "text", _:
-                content.append({"type": "text", "text": block["text"]})
-            case "toolCall", _:
-                content.append(
-                    {"type": "tool_use", "id": block["id"], "name": block["name"], "input": block["arguments"]}
-                )
-            case "image", _:
-                source = {"type": "base64", "media_type": block["mimeType"], "data": block["data"]}
-                content.append({"type": "image", "source": source})
-            case "thinking", {"data": data}:
-                content.append({"type": "redacted_thinking", "data": data})
-            case "thinking", {"signature": signature}:
-                content.append({"type": "thinking", "thinking": block["thinking"], "signature": signature})
-    return content
-
-
-def messages_fold(reply: Reply, event: Json) -> None:
-    kinds = {"text": "text", "thinking": "thinking", "redacted_thinking": "thinking", "tool_use": "toolCall"}
-    match event.get("type"):
-        case "message_start":
-            reply.counts = event["message"].get("usage") or {}
-        case "content_block_start" if (block := event["content_block"])["type"] in kinds:
-            draft = reply.draft(event["index"], kinds[block["type"]])
-            draft.id, draft.name = block.get("id") or "", block.get("name") or ""
-            draft.opaque = present(signature=block.get("signature"), data=block.get("data"))
-            whole_input = json.dumps(block["input"]) if block.get("input") else ""  # Some gateways send no deltas.
-            draft.pieces.append(block.get("text") or block.get("thinking") or whole_input)
-        case "content_block_delta" if event["index"] in reply.drafts:
-            draft, delta = reply.drafts[event["index"]], event["delta"]
-            draft.pieces.append(delta.get("text") or delta.get("thinking") or delta.get("partial_json") or "")
-            draft.opaque |= present(signature=draft.opaque.get("signature", "") + (delta.get("signature") or ""))
-        case "message_delta":
-            reply.counts |= present(**event.get("usage") or {})
-            reply.stop = event["delta"].get("stop_reason") or reply.stop
-        case "message_stop":
-            reply.ended = True
-
-
-def messages_usage(counts: Json) -> Usage:
-    names = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-    return usage_of(*(counts.get(name) or 0 for name in names))
-
-
-# --- OpenAI Responses ---
-
-ITEM_KINDS = {"message": "text", "reasoning": "thinking", "function_call": "toolCall"}
-DELTA_KINDS = {
-    "response.output_text.delta": "text",
-    "response.refusal.delta": "text",
-    "response.reasoning_text.delta": "thinking",
-    "response.reasoning_summary_text.delta": "thinking",
-}
-
-
-def responses_body(target: Target, system: str, tools: list[Json]) -> Json:
-    reasons = target.model.get("reasoning", not re.match(r"gpt-[34]|chatgpt", target.id))
-    optional = present(
-        tools=[{"type": "function", **tool, "strict": False} for tool in tools],
-        include=reasons and ["reasoning.encrypted_content"],
-        reasoning=reasons and target.effort and {"effort": target.effort, "summary": "auto"},
-        max_output_tokens=(limit := target.output_limit()) and max(16, limit),
-        prompt_cache_key=target.quirks.get("cache_key") and target.session_id,
-    )
-    return {"store": False, "instructions": system, **optional, "input": []}
-
-
-def responses_exchange(target: Target, first: Message, results: list[Message], after_results: bool) -> list[Json]:
-    if first["role"] == "user":
-        return [{"role": "user", "content": responses_parts(first)}]
-    blocks = first["content"]
-    # Its own items go back whole, or not at all: an item's id is refused without the reasoning that came before it.
-    thoughts = [block["opaque"] for block in blocks if block["type"] == "thinking"]
-    whole = all("opaque" in block for block in blocks) and blocks[-1]["type"] != "thinking"
-    whole = whole and all(item.get("encrypted_content") or item.get("content") for item in thoughts)
-    items: list[Json] = []
-    for block in blocks:
-        if block["type"] == "toolCall":
-            arguments = json.dumps(block["arguments"], ensure_ascii=False)
-            call = {"type": "function_call", "call_id": block["id"], "name": block["name"], "arguments": arguments}
-            own = block["opaque"] if whole else {}
-            items.append(own | call | ({} if "invalid" in block else present(arguments=own.get("arguments"))))
-        elif whole:
-            items.append(block["opaque"])
-        elif block["type"] == "text":
-            items.append({"role": "assistant", "content": block["text"]})
-    for result in results:
-        output = responses_parts(result) if images_in(result) else text_of(result)
-        items.append({"type": "function_call_output", "call_id": result["toolCallId"], "output": output})
-    return items
-
-
-def responses_parts(message: Message) -> list[Json]:
-    images = [{"type": "input_image", "image_url": data_url(image), "detail": "auto"} for image in images_in(message)]
-    return [{"type": "input_text", "text": text_of(message)}, *images]
-
-
-def responses_fold(reply: Reply, event: Json) -> None:
-    kind, item = event.get("type", ""), event.get("item") or {}
-    key = event.get("output_index", event.get("item_id") or item.get("call_id") or item.get("id"))
-    if kind in DELTA_KINDS:
-        reply.draft(key, DELTA_KINDS[kind]).pieces.append(event["delta"])
-    elif kind == "response.reasoning_summary_part.added" and event.get("summary_index"):
-        reply.draft(key, "thinking").pieces.append("\n\n")
-    elif kind == "response.output_item.added" and item["type"] in ITEM_KINDS:
-        reply.draft(key, ITEM_KINDS[item["type"]]).name = item.get("name") or ""
-    elif kind == "response.output_item.done":
-        responses_item(reply, key, item)
-    elif kind == "response.failed":
-        raise error_in_stream({"error": event["response"].get("error") or "the response failed"})
-    elif kind in ("response.completed", "response.incomplete"):
-        response = event["response"]
-        if not any(draft.opaque for draft in reply.drafts.values()) and response.get("output"):  # None came singly.
-            for key, item in zip([*reply.drafts, *map(id, response["output"])], response["output"], strict=False):
-                responses_item(reply, key, item)
-        reply.counts, reply.ended = response.get("usage") or {}, True
-        reason = (response.get("incomplete_details") or {}).get("reason")
-        reply.stop = "stop" if kind == "response.completed" else reason or "length"
-
-
-def responses_item(reply: Reply, key: object, item: Json) -> None:
-    """A finished item has the last word over its deltas, which some servers leave out."""
-    if item["type"] not in ITEM_KINDS:
-        return
-    draft = reply.draft(key, ITEM_KINDS[item["type"]])
-    draft.opaque, draft.id, draft.name = item, item.get("call_id") or "", item.get("name") or ""
-    parts = [part.get("text") or part.get("refusal") or "" for part in item.get("summary") or item.get("content") or ()]
-    text = item.get("arguments") or ("\n\n" if draft.kind == "thinking" else "").join(parts)
-    if text and text != "".join(draft.pieces):
-        draft.pieces = [text]
+def plainer_history(lessons: Lessons, request: Request, error: ModelError) -> Lessons | None:
+    """The last resort. One image, or thinking that has gone stale, would otherwise block every later request."""
+    if error.kind not in ("refused", "overflow"):
+        return None
+    blames_thinking = error.mentions(NAMES_OLD_THINKING)
+    is_old = blames_thinking
+    images = {}
+    thinking = set()
+    for exchange in reversed(request.exchanges):
+        is_old = is_old or exchange.first["role"] == "user"  # What follows the last prompt is the present thought.
+        if is_old and any("opaque" in block for block in exchange.first["content"]):
+            thinking.add(exchange.name)
+        if any(map(images_in, exchange.results)) and not blames_thinking:
+            images[exchange.name] = str(error)
+    plainer = lessons._replace(no_images={**images, **lessons.no_images}, no_thinking=lessons.no_thinking | thinking)
+    return None if plainer == lessons else plainer
 
 
 # --- Requests ---
+# The journal's messages belong to no provider. Each request is built from them afresh, so a session can change models.
+
+STOPPED_NOTE = "[The user stopped this reply here.]"
 
 
-class Api(NamedTuple):
-    path: str
-    body: Callable[[Target, str, list[Json]], Json]  # Its last field is the list that the history goes into.
-    exchange: Callable[[Target, Message, list[Message], bool], list[Json]]
-    fold: Callable[[Reply, Json], None]
-    usage: Callable[[Json], Usage]
+class Request:
+    """What is to be asked, before it has any API's shape. `counted` is its size by the provider's last report."""
+
+    def __init__(
+        self, system: str, tools: list[Json], exchanges: list[Exchange], counted: int = 0, is_one_off: bool = False
+    ) -> None:
+        self.system = well_formed(system)
+        self.tools = tools
+        self.exchanges = exchanges
+        self.is_one_off = is_one_off  # No later request starts as it does, so to cache it would be a waste.
+        self.estimate = tokens_in(system + to_json(tools)) + sum(exchange.tokens for exchange in exchanges)
+        self.tokens = max(counted or self.estimate, self.estimate // 2)  # Some servers report too little.
 
 
-APIS = {
-    CHAT: Api("/chat/completions", chat_body, chat_exchange, chat_fold, openai_usage),
-    MESSAGES: Api("/messages", messages_body, messages_exchange, messages_fold, messages_usage),
-    RESPONSES: Api(
-        "/responses",
-        responses_body,
-        responses_exchange,
-        responses_fold,
-        lambda counts: openai_usage(counts, "input_tokens", "output_tokens"),
-    ),
-}
+class History:
+    """Keeps each exchange in the API's shape, so that a turn does not pay for building those before it."""
+
+    def __init__(self) -> None:
+        self._built_for: object = None
+        self._built: dict[tuple[str, int, bool], list[Json]] = {}
+
+    def items(self, target: Target, request: Request) -> list[Json]:
+        built_for = (target.maker, target.model, target.quirks, target.lessons)
+        known = self._built if built_for == self._built_for else {}
+        self._built_for = built_for
+        self._built = {}
+        items: list[Json] = []
+        for exchange in request.exchanges:
+            after_results = bool(items) and items[-1].get("role") == "tool"
+            key = (exchange.name, len(exchange.results), after_results)
+            if key not in known:
+                valid = valid_exchange(target, exchange)
+                known[key] = APIS[target.api].exchange(target, valid, after_results) if valid else []
+            self._built[key] = known[key]
+            items += known[key]
+        return items
+
+
+def valid_exchange(target: Target, stored: Exchange) -> Exchange | None:
+    """An exchange as any provider accepts it, whatever was stored. None if there is nothing left to send."""
+    reply = stored.first
+    if reply["role"] == "user":
+        return stored if text_of(reply).strip() else None
+    is_own = (reply["provider"], reply["model"], reply["api"]) == (*target.key, target.api)
+    content = reply["content"]
+    if not is_own or stored.name in target.lessons.no_thinking:
+        content = list(map(without_opaque, content))
+    content = [block.copy() for block in content if is_worth_sending(block)]
+    if reply["stopReason"] == "aborted":
+        content.append(text_block(f"\n{STOPPED_NOTE}"))
+    if reply["stopReason"] == "error" or all(block["type"] == "thinking" for block in content):
+        return None
+    valid = Exchange(stored.name, {**reply, "content": content})
+    for call in calls_of(valid.first):
+        result = valid_result(target, stored, call)
+        if not is_own or target.quirks.get("short_ids"):
+            call["id"] = short_id(call["id"])
+        call["name"] = re.sub(r"[^A-Za-z0-9_-]", "_", call["name"][:64])
+        valid.add({**result, "toolCallId": call["id"]})
+    return valid
+
+
+def is_worth_sending(block: ReplyBlock) -> bool:
+    if block["type"] == "text":
+        return bool(block["text"].strip())
+    return block["type"] == "toolCall" or "opaque" in block
+
+
+def valid_result(target: Target, stored: Exchange, call: ToolCall) -> ToolResultMessage:
+    lost = result_message(call, "No result was recorded. The call may or may not have run.", failed=True)
+    result = next((each for each in stored.results if each["toolCallId"] == call["id"]), lost)
+    text = text_of(result) if text_of(result).strip() else "(only white space)"
+    images = images_in(result)
+    reason = target.lessons.no_images.get(stored.name)
+    if "image" not in target.model.get("input", ["image"]):
+        reason = "This model takes only text."
+    if images and reason:
+        text += f"\n[The image is left out. {reason}]"
+        images = []
+    return {**result, "content": [text_block(text), *images]}
+
+
+def short_id(call_id: str) -> str:
+    """Nine letters and digits, which every provider takes. It is the same each time, so that prompt caches hit."""
+    import base64
+    import hashlib
+
+    return base64.b32encode(hashlib.sha256(call_id.encode()).digest())[:9].decode()
+
+
+def images_in(result: ToolResultMessage) -> list[ImageBlock]:
+    return [block for block in result["content"] if block["type"] == "image"]
+
+
+def data_url(image: ImageBlock) -> str:
+    return f"data:{image['mimeType']};base64,{image['data']}"
+
+
+# --- Replies ---
+# Each API streams events of its own, which are folded into one Reply. Providers add fields and send nulls freely, so a
+# fold reads through `text_at` and its kin, to which a value of another type is no value.
+
+MAX_REPLY_CHARACTERS = 8 << 20  # Far past any model's limit, and small enough for one frame.
 CUT_SHORT = ("length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded")
 BLOCKED = ("refusal", "content_filter", "sensitive")
 BROKEN = (
@@ -3334,182 +3660,748 @@ BROKEN = (
     "schema_enforcement_failed",
     "insufficient_system_resource",
 )
+CUT_CALL = "The call was cut off at your output limit. Send less at once: write a first part, and add to it with edit."
+
+BlockKind = Literal["text", "thinking", "toolCall"]
 
 
-def exchanges(messages: list[Message]) -> list[list[Message]]:
-    grouped: list[list[Message]] = []
-    for message in messages:
-        if message["role"] != "toolResult":
-            grouped.append([message])
-        elif grouped:
-            grouped[-1].append(message)
-    return grouped
+class Draft:
+    """One block of a reply as it arrives."""
+
+    def __init__(self, kind: BlockKind) -> None:
+        self.kind = kind
+        self.pieces: list[str] = []  # Of its text, or of a call's arguments.
+        self.id = ""
+        self.name = ""
+        self.opaque: Json = {}
+
+    @property
+    def text(self) -> str:
+        self.pieces = ["".join(self.pieces)]
+        return self.pieces[0]
+
+    def block(self, kind: BlockKind, text: str) -> ReplyBlock:
+        if kind == "text":
+            return text_block(text)
+        if kind == "thinking":
+            return {"type": "thinking", "thinking": text}
+        return {"type": "toolCall", "id": self.id, "name": self.name or "unnamed", "arguments": {}}
 
 
-def short_id(call_id: str) -> str:
-    """Nine letters and digits, which every provider takes; the same each time, so that prompt caches hit."""
-    import base64
-    import hashlib
-
-    return base64.b32encode(hashlib.sha256(call_id.encode()).digest())[:9].decode()
-
-
-def valid_exchange(target: Target, exchange: list[Message], plain: set[str]) -> tuple[Message, list[Message]] | None:
-    """An exchange as any provider accepts it, whatever was stored; None if there is nothing left to send.
-
-    `plain` says what else to leave out: "image", "opaque", or both.
-    """
-    first, *stored = exchange
-    own = all(first.get(name) == value for name, value in target.maker.items())
-    content, results = [], []
-    for block in first["content"]:
-        block = block.copy() if own and "opaque" not in plain else without_opaque(block)
-        if block["type"] == "toolCall":
-            lost = result_message(block, "No result was recorded. The call may or may not have run.", failed=True)
-            result = next((each for each in stored if each["toolCallId"] == block["id"]), lost)
-            block["id"] = block["id"] if own and not target.quirks.get("short_ids") else short_id(block["id"])
-            block["name"] = re.sub(r"[^A-Za-z0-9_-]", "_", block["name"][:64])
-            images, text = images_in(result), text_of(result)
-            if images and ("image" in plain or not target.sees_images):
-                images, text = [], f"{text}\n[The image is left out: this model did not accept it.]"
-            said: Block = {"type": "text", "text": text if text.strip() else "(only white space)"}
-            results.append({**result_message(block, "", result["isError"]), "content": [said, *images]})
-        if block["type"] == "toolCall" or block.get("text", "").strip() or ("thinking" in block and "opaque" in block):
-            content.append(block)
-    if first.get("stopReason") == "error" or all(block["type"] == "thinking" for block in content):
-        return None
-    return {"role": first["role"], "content": content}, results
-
-
-class History:
-    """Turns messages into a request. Each exchange is encoded once, so a turn does not pay for those before it."""
+class Reply:
+    """What has arrived of a reply, and how much of that presentations have had."""
 
     def __init__(self) -> None:
-        self.plain: dict[int, set[str]] = {}  # By the id() of an exchange's first message; see `simplify`.
-        self._made_for: object = None
-        self._encoded: dict[object, tuple[Message, bytes, bool]] = {}  # The message is held to keep its id() its own.
+        self.drafts: list[Draft] = []
+        self.counts: Json = {}  # The provider's latest usage figures, under its own names.
+        self.stop = ""  # The provider's reason for stopping.
+        self.ended = False  # The end marker came.
+        self.open: dict[str, Draft] = {}  # By whatever the API's events name a block by.
+        self._shown: dict[tuple[Draft, BlockKind], tuple[int, int]] = {}  # Each block's index and length.
 
-    def request(self, target: Target, system: str, tools: list[Json], messages: list[Message]) -> bytes:
-        api = APIS[target.api]
-        if self._made_for != (made_for := (target.maker, target.quirks, target.sees_images)):
-            self._made_for, self._encoded = made_for, {}
-        known, self._encoded = self._encoded, {}
-        parts, after_results = [], False
-        for exchange in exchanges(messages):
-            plain = self.plain.get(id(exchange[0]), set())
-            key = id(exchange[0]), id(exchange[-1]), after_results, len(plain)
-            if key not in known:
-                valid = valid_exchange(target, exchange, plain)
-                encoded = to_json(api.exchange(target, *valid, after_results))[1:-1].encode() if valid else b""
-                known[key] = exchange[0], encoded, bool(valid[1]) if valid else after_results
-            _, encoded, after_results = self._encoded[key] = known[key]
-            parts += [b",", encoded] if encoded else []
-        frame = to_json(well_formed({"model": target.id, "stream": True, **api.body(target, system, tools)})).encode()
-        parts = parts[1:] if frame.endswith(b"[]}") else parts  # No comma at the start of a list.
-        return b"".join([frame[:-2], *parts, b"]}"])  # Spliced into the list that the frame ends with.
+    def draft(self, key: str, kind: BlockKind) -> Draft:
+        if key not in self.open:
+            self.open[key] = Draft(kind)
+            self.drafts.append(self.open[key])
+        return self.open[key]
 
-    def simplify(self, messages: list[Message], complaint: str) -> bool:
-        """After a refusal, leave out images and old thinking from now on. Says whether that changes anything."""
-        before = self.plain
-        self.plain = {key: set(value) for key, value in before.items()}
-        old = bool(re.search(r"thinking.{0,3} block|invalid.{0,3}signature|different conversation", complaint, re.I))
-        for exchange in reversed(exchanges(messages)):
-            old = old or exchange[0]["role"] == "user"  # What follows the last prompt is the model's present thought.
-            if any(map(images_in, exchange)):
-                self.plain.setdefault(id(exchange[0]), set()).add("image")
-            if old and any("opaque" in block for block in exchange[0]["content"]):
-                self.plain.setdefault(id(exchange[0]), set()).add("opaque")
-        return self.plain != before
+    def parts(self, is_whole: bool) -> Iterator[tuple[Draft, BlockKind, str]]:
+        """One for each draft, but two for a first text that starts with thinking."""
+        first_text = next((draft for draft in self.drafts if draft.kind == "text"), None)
+        for draft in self.drafts:
+            text = draft.text
+            if draft is first_text:
+                thinking, text = split_thinking(text, is_whole)
+                yield draft, "thinking", thinking
+            yield draft, draft.kind, text
+
+    def news(self) -> Iterator[MessageProgress]:
+        """The events for what has arrived since the last call."""
+        if sum(len(draft.text) for draft in self.drafts) > MAX_REPLY_CHARACTERS:
+            raise ModelError("its reply passed 8 million characters.")
+        for draft, kind, text in self.parts(is_whole=False):
+            if not text and kind != "toolCall":
+                continue
+            is_new = (draft, kind) not in self._shown
+            index, length = self._shown.get((draft, kind), (len(self._shown), 0))
+            self._shown[draft, kind] = (index, len(text))
+            if is_new:
+                yield {"type": "message_delta", "index": index, "block": well_formed(draft.block(kind, text))}
+            if len(text) > length and kind == "toolCall" and not self.ended:
+                yield {"type": "call_progress", "index": index, "received": len(text)}
+            elif len(text) > length and kind != "toolCall" and not is_new:
+                yield {"type": "message_delta", "index": index, "delta": well_formed(text[length:])}
+
+    def blocks(self, taken_ids: set[str]) -> list[ReplyBlock]:
+        """The finished content. A call whose id is missing or taken gets a new one."""
+        blocks = []
+        own_ids: set[str] = set()
+        was_cut = self.stop in CUT_SHORT
+        for draft, kind, text in self.parts(is_whole=not was_cut):
+            block = draft.block(kind, text)
+            if draft.opaque and kind == draft.kind and is_storable(draft.opaque):
+                block["opaque"] = draft.opaque
+            if block["type"] == "toolCall":
+                if not block["id"] or block["id"] in taken_ids or block["id"] in own_ids:
+                    block["id"] = new_id()[:9]
+                own_ids.add(block["id"])
+                read_arguments(block, text, was_cut and draft is self.drafts[-1])
+            if text or "opaque" in block or kind == "toolCall":
+                blocks.append(block)
+        return blocks
 
 
-async def stream_reply(loop: Loop, target: Target, body: bytes, emit: Callable[[Event], None]) -> Reply:
+def split_thinking(text: str, is_whole: bool) -> tuple[str, str]:
+    """The thinking and the answer, from a server that leaves a model's <think> tags in its text."""
+    opening = text.lstrip()
+    if not is_whole and "<think>".startswith(opening):
+        return "", ""  # It is too early to tell.
+    if not opening.startswith("<think>"):
+        return "", text
+    thinking, closed, answer = opening.removeprefix("<think>").partition("</think>")
+    if is_whole and not closed:
+        return "", text
+    return thinking.strip(), answer.lstrip()
+
+
+def read_arguments(call: ToolCall, text: str, may_be_cut: bool) -> None:
+    arguments: object = text.strip() or ("" if may_be_cut else "{}")
+    try:
+        for _ in range(2):  # Some models encode them twice.
+            if isinstance(arguments, str):
+                arguments = json.loads(arguments, strict=False)
+    except (ValueError, RecursionError):
+        call["invalid"] = (
+            CUT_CALL if may_be_cut else "The arguments are not valid JSON. If they were cut off, send less."
+        )
+        return
+    if isinstance(arguments, dict) and is_storable(arguments):
+        call["arguments"] = arguments
+    else:
+        call["invalid"] = "The arguments must be a JSON object."
+
+
+def is_storable(value: Json) -> bool:
+    """Python reads NaN, which is not JSON."""
+    with suppress(ValueError):
+        return not too_deep(value) and bool(to_json(value))
+    return False
+
+
+def finished_message(target: Target, reply: Reply, taken_ids: set[str]) -> AssistantMessage:
+    message = assistant_message(target.maker, "stop")
+    message["content"] = reply.blocks(taken_ids)
+    message["usage"] = priced(APIS[target.api].usage(reply.counts), reply.counts.get("cost"), target.model.get("cost"))
+    if reply.stop in BLOCKED:
+        message["content"] = without_calls(message["content"])
+        return failed(message, f"The provider stopped the reply ({reply.stop}). Rephrase, or use /rewind.")
+    if reply.stop in CUT_SHORT:
+        message["stopReason"] = "length"
+    elif calls_of(message):
+        message["stopReason"] = "toolUse"
+    return message
+
+
+def priced(usage: Usage, charged: object, price: Price | None) -> Usage:
+    if isinstance(charged, int | float) and 0 <= charged < MAX_SETTING:
+        usage["cost"] = charged
+    elif price and any(price.values()):  # Zeros are what people write for a price that they do not know.
+        names: tuple[Literal["input", "output", "cacheRead", "cacheWrite"], ...]
+        names = ("input", "output", "cacheRead", "cacheWrite")
+        usage["cost"] = sum(usage[name] * price.get(name, price.get("input", 0)) for name in names) / 1e6
+    return usage
+
+
+async def stream_reply(http: Http, api: Api, post: Fetch, show: Show) -> Reply:
     """One attempt. Raises ModelError unless the stream reaches a proper end."""
-    api, provider, reply, events = APIS[target.api], target.provider, Reply(), EventStream()
+    reply = Reply()
+    stream = EventStream()
 
     def consume(data: bytes) -> bool:
-        try:
-            for event in () if reply.ended else events.feed(data):
-                if event.get("error") or "error" in (event.get("type"), event.get("object")):
-                    raise error_in_stream(event)
-                api.fold(reply, event)
-                if reply.ended or (event.get("type") == "[DONE]" and target.api == CHAT):
-                    reply.ended = True
-                    break
-            news = list(reply.news())
-        except WRONG_SHAPE as error:
-            raise ModelError(f"it sent an event that mini cannot read ({error!r:.100}).", "passing") from None
-        for delta in news:
-            emit(delta)
+        for event in stream.feed(data):
+            if event.get("error") or "error" in (event.get("type"), event.get("object")):
+                raise error_in_stream(event)
+            api.fold(reply, event)
+            if reply.ended:
+                break
+        for news in reply.news():
+            show(news)
         return reply.ended
 
-    url, headers = provider.endpoint(target.api, api.path), provider.headers(target.api)
-    await Transfer(loop, url, headers | {"Accept": "text/event-stream"}, body, provider.timeout).stream(consume)
-    consume(b"\n")  # The last line may have no end.
-    if not reply.ended and events.head.lstrip()[:1] in (b"{", b"[", b"<"):
-        error = classify(400, events.head.decode(errors="replace"), {}, in_stream=True)
-        raise ModelError(f"{url} did not answer with an event stream: {error}", error.kind)
-    if reply.stop in BROKEN or not (reply.ended or (reply.stop and target.api == CHAT)):
+    await http.stream(post._replace(headers={"Accept": "text/event-stream", **post.headers}), consume, api.end_marker)
+    if not reply.ended:
+        consume(b"\n")  # The last line may have no end.
+    if not reply.ended and stream.head.lstrip().startswith((b"{", b"[", b"<")):
+        error = classify(400, stream.head.decode(errors="replace"), {}, in_stream=True)
+        raise error.told_as(f"{post.place} did not answer with an event stream: {error}")
+    has_end = reply.ended or (reply.stop and api is APIS[CHAT])  # On that API, a reason to stop will do.
+    if reply.stop in BROKEN or not has_end:
         raise ModelError(f"the stream ended early ({reply.stop or 'no end marker'}).", "passing")
     return reply
 
 
-def assistant_message(maker: Message, content: list[Block], stop: str, error: str = "") -> Message:
-    message: Message = {"role": "assistant", "content": content, **maker, "usage": usage_of(), "stopReason": stop}
-    return {**message, "errorMessage": error} if error else message
+class EventStream:
+    """Server-sent events: bytes in, and the JSON of each `data:` field out."""
+
+    def __init__(self) -> None:
+        self.head = b""  # For the error message, should this not be an event stream at all.
+        self._lines = Lines()
+        self._unfinished = ""  # An event may span several lines.
+
+    def feed(self, data: bytes) -> Iterator[Json]:
+        self.head += data[: 2048 - len(self.head)]
+        if len(self._lines.unfinished) + len(self._unfinished) > MAX_FRAME_BYTES:
+            raise ModelError("it sent an event of over 64 MiB.")
+        for line in self._lines.feed(data):
+            if line or self._unfinished:
+                event = self._read(line.decode(errors="replace"))
+                if event is not None:
+                    yield event
+
+    def _read(self, line: str) -> Json | None:
+        field, _, value = line.removeprefix("\ufeff").partition(":")
+        value = value.strip()
+        if self._unfinished and not line.strip():
+            raise ModelError(f"it sent an event that is not JSON: {self._unfinished[:100]}", "passing")
+        if field == "error":  # Older builds of llama.cpp.
+            return {"error": parse_leniently(value) or value}
+        if field != "data":
+            return None
+        if not self._unfinished and not value.startswith("{"):  # Anything else is a keep-alive.
+            return {"type": "[DONE]"} if value == "[DONE]" else None
+        self._unfinished += value
+        event: Json | None = parse_leniently(self._unfinished)
+        if event is not None:
+            self._unfinished = ""
+        return event
 
 
-def finished_message(target: Target, reply: Reply, taken_ids: set[str]) -> Message:
-    message = assistant_message(target.maker, reply.blocks(taken_ids), "length" if reply.stop in CUT_SHORT else "stop")
-    with suppress(*WRONG_SHAPE, OverflowError):  # Odd figures are no reason to lose a reply.
-        message["usage"] = APIS[target.api].usage(reply.counts)
-    if reply.stop in BLOCKED:
-        message["content"] = [block for block in message["content"] if block["type"] != "toolCall"]
-        problem = f"The provider stopped the reply ({reply.stop}). Rephrase, or use /rewind."
-    elif calls_of(message):
-        return message if reply.stop in CUT_SHORT else {**message, "stopReason": "toolUse"}
-    elif text_of(message).strip():
-        return message
-    else:
-        problem = "The model gave an empty reply" + (
-            ": it reached its output limit." if reply.stop in CUT_SHORT else "."
-        )
-    return {**message, "stopReason": "error", "errorMessage": problem}
+def parse_leniently(text: str) -> Any:
+    """None for what is not JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def text_at(holder: Json, name: str) -> str:
+    value = holder.get(name)
+    return value if isinstance(value, str) else ""
+
+
+def count_at(holder: Json, name: str) -> int:
+    value = holder.get(name)
+    return int(value) if isinstance(value, int | float) and 0 < value < MAX_SETTING else 0
+
+
+def object_at(holder: Json, name: str) -> Json:
+    value = holder.get(name)
+    return value if isinstance(value, dict) else {}
+
+
+def objects_at(holder: Json, name: str) -> list[Json]:
+    value = holder.get(name)
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+
+def present(fields: Json) -> Json:
+    """Those that have a value."""
+    return {name: value for name, value in fields.items() if value}
+
+
+# --- Chat Completions ---
+# Each API is four functions: a request's body, an exchange in its shape, a fold for its events, and its usage.
+
+CACHED = {"type": "ephemeral"}
+
+
+def chat_body(target: Target, request: Request, history: list[Json]) -> Json:
+    body: Json = {}
+    if request.tools:
+        body["tools"] = [{"type": "function", "function": tool} for tool in request.tools]
+    if target.choose("usage"):
+        body["stream_options"] = {"include_usage": True}
+    needs_marker = target.quirks.get("cache_claude") and "claude" in target.id
+    if needs_marker and not request.is_one_off and target.choose("cache"):
+        body["cache_control"] = CACHED
+    if target.choose("max_tokens"):
+        body["max_tokens"] = target.output_limit(request)
+    elif target.choose("max_completion_tokens"):
+        body["max_completion_tokens"] = target.output_limit(request)
+    effort = target.effort()
+    if effort and target.quirks.get("nested_effort"):
+        body["reasoning"] = {"effort": effort}
+    elif effort:
+        body["reasoning_effort"] = effort
+    body["messages"] = [{"role": "system", "content": request.system}, *history]
+    return body
+
+
+def chat_exchange(target: Target, exchange: Exchange, after_results: bool) -> list[Json]:
+    bridge: list[Json] = []
+    if target.quirks.get("no_user_after_tool"):
+        bridge = [{"role": "assistant", "content": "I have the results."}]
+    if exchange.first["role"] == "user":
+        prompt: Json = {"role": "user", "content": text_of(exchange.first)}
+        return [*bridge, prompt] if after_results else [prompt]
+    messages = [chat_assistant(target, exchange.first)]
+    images = []
+    for result in exchange.results:
+        messages.append({"role": "tool", "tool_call_id": result["toolCallId"], "content": text_of(result)})
+        images += [{"type": "image_url", "image_url": {"url": data_url(image)}} for image in images_in(result)]
+    if images:  # A tool's message holds only text.
+        messages += [*bridge, {"role": "user", "content": [text_block("The images read:"), *images]}]
+    return messages
+
+
+def chat_assistant(target: Target, message: AssistantMessage) -> Json:
+    text = text_of(message)
+    wire: Json = {"role": "assistant", "content": text or None}
+    for block in message["content"]:
+        opaque = block.get("opaque", {})
+        if block["type"] == "toolCall":
+            call = {"id": block["id"], "type": "function", "function": function_of(block), **opaque}
+            wire.setdefault("tool_calls", []).append(call)
+        elif "details" in opaque:
+            wire["reasoning_details"] = opaque["details"]
+        elif block["type"] == "thinking" and opaque.get("field") == "content":
+            wire["content"] = [{"type": "thinking", "thinking": [text_block(block["thinking"])]}]
+            if text:
+                wire["content"].append(text_block(text))
+        elif block["type"] == "thinking" and "field" in opaque:
+            wire[opaque["field"]] = block["thinking"]
+    if "tool_calls" in wire and "unsigned_call" in target.quirks:
+        wire["tool_calls"][0].setdefault("extra_content", target.quirks["unsigned_call"])
+    if target.quirks.get("always_reasoning_content"):
+        wire.setdefault("reasoning_content", "")
+    return wire
+
+
+def function_of(call: ToolCall) -> Json:
+    return {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)}
+
+
+def chat_fold(reply: Reply, event: Json) -> None:
+    reply.ended = event.get("type") == "[DONE]"
+    reply.counts = object_at(event, "usage") or reply.counts
+    for choice in objects_at(event, "choices"):
+        if choice.get("error"):
+            raise error_in_stream(choice)
+        chat_delta(reply, object_at(choice, "delta"))
+        reason = text_at(choice, "finish_reason")
+        if reason:
+            reply.stop = reason.partition(":")[0]  # Gemini appends a detail.
+
+
+def chat_delta(reply: Reply, delta: Json) -> None:
+    field = "reasoning_content" if delta.get("reasoning_content") else "reasoning"
+    if text_at(delta, field):
+        chat_thought(reply, field, delta[field])
+    for detail in objects_at(delta, "reasoning_details"):
+        chat_detail(reply.draft("thinking", "thinking").opaque.setdefault("details", []), detail)
+    text = text_at(delta, "content") or text_at(delta, "refusal")
+    for part in objects_at(delta, "content"):  # Mistral's form.
+        text += text_at(part, "text")
+        for thought in objects_at(part, "thinking"):
+            chat_thought(reply, "content", text_at(thought, "text"))
+    if text:
+        reply.draft("text", "text").pieces.append(text)
+    for piece in objects_at(delta, "tool_calls"):
+        chat_call(reply, piece)
+
+
+def chat_thought(reply: Reply, field: str, text: str) -> None:
+    draft = reply.draft("thinking", "thinking")
+    draft.pieces.append(text)
+    draft.opaque["field"] = field  # It goes back under the name that it came in.
+
+
+def chat_detail(details: list[Json], piece: Json) -> None:
+    """OpenRouter streams readable reasoning in pieces, its signature last. Encrypted entries come whole."""
+    last = details[-1] if details else {}
+    field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(text_at(piece, "type"))
+    is_same_entry = all(last.get(name) == piece.get(name) for name in ("type", "index"))
+    if not field or not is_same_entry or last.get("signature"):
+        details.append(piece)
+        return
+    text = text_at(last, field)
+    last |= {**present(piece), field: ""}
+    text += text_at(piece, field)  # With no other reference to it, the text grows in place.
+    last[field] = text
+
+
+def chat_call(reply: Reply, piece: Json) -> None:
+    """Pieces of one call share an index. Where a provider gives none, or always the same, a new id starts a call."""
+    function = object_at(piece, "function")
+    name = text_at(function, "name")
+    call_id = text_at(piece, "id")
+    key = f"call {piece.get('index')}"
+    draft = reply.draft(key, "toolCall")
+    is_same_call = call_id == draft.id if call_id else piece.get("index") is not None
+    if name and draft.name and not is_same_call:
+        del reply.open[key]
+        draft = reply.draft(key, "toolCall")
+    draft.id = draft.id or call_id
+    draft.name = draft.name or name
+    if function.get("arguments"):
+        draft.pieces.append(text_at(function, "arguments") or json.dumps(function["arguments"]))
+    if piece.get("extra_content"):
+        draft.opaque["extra_content"] = piece["extra_content"]
+
+
+def chat_usage(counts: Json, prompt_field: str = "prompt_tokens", output_field: str = "completion_tokens") -> Usage:
+    """The prompt's count includes cached tokens. Some providers count reasoning only in the total."""
+    prompt = count_at(counts, prompt_field)
+    cached = min(prompt, count_at(object_at(counts, f"{prompt_field}_details"), "cached_tokens"))
+    output = max(count_at(counts, output_field), count_at(counts, "total_tokens") - prompt)
+    return usage_of(prompt - cached, output, cached)
+
+
+# --- Anthropic Messages ---
+
+THINKING_BUDGETS = {"low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576}
+LEAST_THINKING_BUDGET = 1024
+MESSAGES_KINDS: dict[str, BlockKind] = {
+    "text": "text",
+    "thinking": "thinking",
+    "redacted_thinking": "thinking",
+    "tool_use": "toolCall",
+}
+
+
+def messages_body(target: Target, request: Request, history: list[Json]) -> Json:
+    limit = target.output_limit(request)
+    system: Json = {"type": "text", "text": request.system}
+    body: Json = {"max_tokens": limit, "system": [system], **messages_thinking(target, limit)}
+    if request.tools:
+        body["tools"] = [messages_tool(target, tool) for tool in request.tools]
+    cache = None if request.is_one_off else target.choose("cache", "at the top", "on blocks")
+    if cache:
+        system["cache_control"] = CACHED
+    if cache == "at the top":
+        body["cache_control"] = CACHED
+    if cache == "on blocks":
+        *earlier, last = history[-1]["content"]
+        history = [*history[:-1], {**history[-1], "content": [*earlier, {**last, "cache_control": CACHED}]}]
+    body["messages"] = history
+    return body
+
+
+def messages_thinking(target: Target, limit: int) -> Json:
+    if target.level == "off":
+        return {}
+    kind = target.choose("thinking kind", "adaptive", "with a budget")
+    budget = min(THINKING_BUDGETS.get(target.level, 0), limit // 2)  # It must leave room for the answer.
+    if kind == "with a budget" and budget >= LEAST_THINKING_BUDGET:
+        return {"thinking": {"type": "enabled", "budget_tokens": budget}}
+    if kind != "adaptive":
+        return {}
+    fields = {"thinking": present({"type": "adaptive", "display": target.choose("summary", "summarized")})}
+    effort = target.effort()
+    if effort:
+        fields["output_config"] = {"effort": effort}
+    return fields
+
+
+def messages_tool(target: Target, tool: Json) -> Json:
+    wire = {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}
+    if target.choose("eager input"):  # Without it, a long `write` is minutes of silence.
+        wire["eager_input_streaming"] = True
+    return wire
+
+
+def messages_exchange(target: Target, exchange: Exchange, after_results: bool) -> list[Json]:
+    messages = [{"role": exchange.first["role"], "content": messages_content(exchange.first)}]
+    answers = []
+    for result in exchange.results:
+        answer: Json = {"type": "tool_result", "tool_use_id": result["toolCallId"], "content": messages_content(result)}
+        if result["isError"]:
+            answer["is_error"] = True
+        answers.append(answer)
+    if answers:
+        messages.append({"role": "user", "content": answers})
+    return messages
+
+
+def messages_content(message: Message) -> list[Json]:
+    blocks: Sequence[Block] = message["content"]
+    content: list[Json] = []
+    for block in blocks:
+        match block["type"]:
+            case "text":
+                content.append({"type": "text", "text": block["text"]})
+            case "toolCall":
+                content.append(
+                    {"type": "tool_use", "id": block["id"], "name": block["name"], "input": block["arguments"]}
+                )
+            case "image":
+                source = {"type": "base64", "media_type": block["mimeType"], "data": block["data"]}
+                content.append({"type": "image", "source": source})
+            case "thinking" if "data" in block["opaque"]:
+                content.append({"type": "redacted_thinking", "data": block["opaque"]["data"]})
+            case "thinking" if "signature" in block["opaque"]:
+                signature = block["opaque"]["signature"]
+                content.append({"type": "thinking", "thinking": block["thinking"], "signature": signature})
+    return content
+
+
+def messages_fold(reply: Reply, event: Json) -> None:
+    key = str(event.get("index"))
+    block = object_at(event, "content_block")
+    delta = object_at(event, "delta")
+    match event.get("type"):
+        case "message_start":
+            reply.counts = object_at(object_at(event, "message"), "usage")
+        case "content_block_start" if text_at(block, "type") in MESSAGES_KINDS:
+            draft = reply.draft(key, MESSAGES_KINDS[block["type"]])
+            draft.id = text_at(block, "id")
+            draft.name = text_at(block, "name")
+            draft.opaque = present({"data": text_at(block, "data")})
+            messages_delta(draft, block)
+            if block.get("input"):  # Some gateways send no deltas.
+                draft.pieces.append(json.dumps(block["input"]))
+        case "content_block_delta" if key in reply.open:
+            messages_delta(reply.open[key], delta)
+        case "message_delta":
+            reply.counts |= present(object_at(event, "usage"))
+            reply.stop = text_at(delta, "stop_reason") or reply.stop
+        case "message_stop":
+            reply.ended = True
+
+
+def messages_delta(draft: Draft, delta: Json) -> None:
+    draft.pieces.append(text_at(delta, "text") or text_at(delta, "thinking") or text_at(delta, "partial_json"))
+    if text_at(delta, "signature"):
+        draft.opaque["signature"] = text_at(draft.opaque, "signature") + delta["signature"]
+
+
+def messages_usage(counts: Json) -> Usage:
+    names = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+    return usage_of(*(count_at(counts, name) for name in names))
+
+
+# --- OpenAI Responses ---
+
+ITEM_KINDS: dict[str, BlockKind] = {"message": "text", "reasoning": "thinking", "function_call": "toolCall"}
+DELTA_KINDS: dict[str, BlockKind] = {
+    "response.output_text.delta": "text",
+    "response.refusal.delta": "text",
+    "response.reasoning_text.delta": "thinking",
+    "response.reasoning_summary_text.delta": "thinking",
+    "response.function_call_arguments.delta": "toolCall",
+}
+
+
+def responses_body(target: Target, request: Request, history: list[Json]) -> Json:
+    body: Json = {"store": False, "instructions": request.system}
+    if request.tools:
+        body["tools"] = [{"type": "function", **tool, "strict": False} for tool in request.tools]
+    if target.model.get("reasoning", True) and target.choose("sealed reasoning"):
+        body["include"] = ["reasoning.encrypted_content"]
+    effort = target.effort()
+    if effort:
+        body["reasoning"] = present({"effort": effort, "summary": target.choose("summary", "auto")})
+    if target.choose("max_output_tokens"):
+        body["max_output_tokens"] = max(LEAST_OUTPUT_LIMIT, target.output_limit(request))
+    if target.quirks.get("cache_key") and not request.is_one_off and target.choose("cache key"):
+        body["prompt_cache_key"] = target.session_id
+    body["input"] = history
+    return body
+
+
+def responses_exchange(target: Target, exchange: Exchange, after_results: bool) -> list[Json]:
+    if exchange.first["role"] == "user":
+        return [{"role": "user", "content": [{"type": "input_text", "text": text_of(exchange.first)}]}]
+    blocks = exchange.first["content"]
+    as_they_came = can_go_back_whole(blocks)
+    items: list[Json] = []
+    for block in blocks:
+        own = block["opaque"] if as_they_came else {}
+        if block["type"] == "toolCall":
+            call = {**own, "type": "function_call", "call_id": block["id"], **function_of(block)}
+            if text_at(own, "arguments") and "invalid" not in block:
+                call["arguments"] = own["arguments"]
+            items.append(call)
+        elif own:
+            items.append(own)
+        elif block["type"] == "text":
+            items.append({"role": "assistant", "content": block["text"]})
+    return items + list(map(responses_result, exchange.results))
+
+
+def can_go_back_whole(blocks: list[ReplyBlock]) -> bool:
+    """An item's id is refused without the reasoning before it, and reasoning without its content or what follows."""
+    if not all("opaque" in block for block in blocks) or blocks[-1]["type"] == "thinking":
+        return False
+    thoughts = [block["opaque"] for block in blocks if block["type"] == "thinking"]
+    return all(item.get("encrypted_content") or item.get("content") for item in thoughts)
+
+
+def responses_result(result: ToolResultMessage) -> Json:
+    images = [{"type": "input_image", "image_url": data_url(image), "detail": "auto"} for image in images_in(result)]
+    output = [{"type": "input_text", "text": text_of(result)}, *images] if images else text_of(result)
+    return {"type": "function_call_output", "call_id": result["toolCallId"], "output": output}
+
+
+def responses_fold(reply: Reply, event: Json) -> None:
+    kind = text_at(event, "type")
+    item = object_at(event, "item")
+    response = object_at(event, "response")
+    key = str(event.get("output_index", event.get("item_id") or item.get("id") or item.get("call_id")))
+    match kind:
+        case _ if kind in DELTA_KINDS:
+            reply.draft(key, DELTA_KINDS[kind]).pieces.append(text_at(event, "delta"))
+        case "response.reasoning_summary_part.added" if event.get("summary_index"):
+            reply.draft(key, "thinking").pieces.append("\n\n")
+        case "response.output_item.added" if text_at(item, "type") in ITEM_KINDS:
+            draft = reply.draft(key, ITEM_KINDS[item["type"]])
+            draft.id = text_at(item, "call_id")
+            draft.name = text_at(item, "name")
+        case "response.output_item.done":
+            responses_item(reply, key, item)
+        case "response.failed":
+            raise error_in_stream({"error": response.get("error") or "the response failed"})
+        case "response.completed":
+            responses_end(reply, response, "stop")
+        case "response.incomplete":
+            responses_end(reply, response, text_at(object_at(response, "incomplete_details"), "reason") or "length")
+
+
+def responses_item(reply: Reply, key: str, item: Json) -> None:
+    """A finished item has the last word over its deltas, which some servers leave out."""
+    if text_at(item, "type") not in ITEM_KINDS:
+        return
+    draft = reply.draft(key, ITEM_KINDS[item["type"]])
+    draft.opaque = item
+    draft.id = text_at(item, "call_id")
+    draft.name = text_at(item, "name")
+    parts = objects_at(item, "summary") or objects_at(item, "content")
+    separator = "\n\n" if draft.kind == "thinking" else ""
+    text = separator.join(text_at(part, "text") or text_at(part, "refusal") for part in parts)
+    draft.pieces = [text_at(item, "arguments") or text or draft.text]
+
+
+def responses_end(reply: Reply, response: Json, stop: str) -> None:
+    items = [item for item in objects_at(response, "output") if text_at(item, "type") in ITEM_KINDS]
+    if not any(draft.opaque for draft in reply.drafts):  # None came singly.
+        for item in items:
+            unfinished = (key for key, draft in reply.open.items() if draft.kind == ITEM_KINDS[item["type"]])
+            responses_item(reply, next((key for key in unfinished if not reply.open[key].opaque), new_id()), item)
+    sealed = {text_at(item, "id"): text_at(item, "encrypted_content") for item in items}
+    for draft in reply.drafts:  # Azure may give it only here.
+        if sealed.get(text_at(draft.opaque, "id")) and not draft.opaque.get("encrypted_content"):
+            draft.opaque["encrypted_content"] = sealed[text_at(draft.opaque, "id")]
+    reply.counts = object_at(response, "usage")
+    reply.stop = stop
+    reply.ended = True
+
+
+def responses_usage(counts: Json) -> Usage:
+    return chat_usage(counts, "input_tokens", "output_tokens")
+
+
+class Api(NamedTuple):
+    path: str
+    body: Callable[[Target, Request, list[Json]], Json]
+    exchange: Callable[[Target, Exchange, bool], list[Json]]
+    fold: Callable[[Reply, Json], None]
+    usage: Callable[[Json], Usage]
+    end_marker: bytes
+
+
+APIS = {
+    CHAT: Api("/chat/completions", chat_body, chat_exchange, chat_fold, chat_usage, b"[DONE]"),
+    MESSAGES: Api("/messages", messages_body, messages_exchange, messages_fold, messages_usage, b"message_stop"),
+    RESPONSES: Api("/responses", responses_body, responses_exchange, responses_fold, responses_usage, b".completed"),
+}
 
 
 # --- Model errors ---
 
 MAX_ATTEMPTS = 6
 MAX_RETRY_AFTER_S = 600  # A longer wait is a quota in all but name.
+SECONDS_IN = {"ms": 0.001, "mil": 0.001, "s": 1, "m": 60, "h": 3600}
 
 OVERFLOW = (
     r"prompt (is )?too long|request_too_large|context_length_exceeded|exceeds the (available )?context"
     r"|maximum (context|prompt) length|input token count.*exceeds|reduce the length of the messages"
     r"|(greater|longer) than the (model's |maximum )?(context|model) length|exceeds? (the )?context (limit|size)"
     r"|context (size|length|window) (has been )?exceed|context (the )?overflow|input is too long|model token limit"
-    r"|prompt token count.*exceeds|range of input length"
+    r"|prompt token count.*exceeds|range of input length|all messages is too long|maximum allowed input length"
+    r"|prompt exceeds max length|request too large"  # The last is above a minute's allowance, which no wait mends.
 )
 OUT_OF_CREDIT = r"insufficient_quota|enforced_spend_limit_reached|limit: 0\b|credit balance is too low"
 BAD_KEY = r"(incorrect|invalid).{0,3}api.key|api.key (is )?(not valid|invalid|expired)|valid api key"
 CLIENT_ERROR_CODE = r"invalid|authenticat|permission|not_found|policy|billing|filter"
+PROXY_ADVICE = "Check https_proxy, http_proxy and no_proxy."
+
+# What may help: a wait, a compaction, a request in another form, a key, or nothing.
+ErrorKind = Literal["passing", "overflow", "refused", "unauthorised", "fatal"]
 
 
 class ModelError(Failure):
-    """`kind` says what may help: "passing" a retry, "overflow" a compaction, "refused" a plainer request."""
+    """`body` is the provider's whole answer. It may quote a key, and is never shown."""
 
-    def __init__(self, message: str, kind: str = "fatal", delay: float = 0, attempts: int = MAX_ATTEMPTS) -> None:
+    def __init__(
+        self, message: str, kind: ErrorKind = "fatal", body: str = "", delay: float = 0, attempts: int = MAX_ATTEMPTS
+    ) -> None:
         super().__init__(message)
-        self.kind, self.delay, self.attempts = kind, delay, attempts
+        self.kind = kind
+        self.body = body
+        self.delay = delay
+        self.attempts = attempts
+
+    def mentions(self, pattern: str) -> bool:
+        return bool(re.search(pattern, self.body, re.IGNORECASE))
+
+    def told_as(self, message: str, kind: ErrorKind | None = None) -> ModelError:
+        return ModelError(message, kind or self.kind, self.body, self.delay, self.attempts)
+
+
+def classify(status: int, body: str, headers: Mapping[str, str], in_stream: bool = False) -> ModelError:
+    words = " ".join(words_in(parse_leniently(body) or body).split())[:1000] or "no explanation"
+    said = f"{words} (in the stream)." if in_stream else f"{words} (status {status})."
+    body = re.sub(r'"failed_generation": ?"(\\.|[^"\\])*"', "", body)  # The model's own text, which may say anything.
+    error = ModelError(said, "refused", body, retry_delay(headers, body))
+    if 300 <= status < 400:
+        return ModelError(f"redirected to {headers.get('location')}, and mini follows no redirect. Check the baseUrl.")
+    if status == 407:
+        return ModelError(f"the proxy wants a name and a password (status 407). {PROXY_ADVICE}")
+    if error.mentions(OVERFLOW) or status == 413:
+        return error.told_as(f"{said} Try /rewind, /new, or a model with a larger context.", "overflow")
+    if status == 402 or error.mentions(OUT_OF_CREDIT):
+        kind: ErrorKind = "refused" if error.mentions("can only afford") else "fatal"
+        return error.told_as(f"{said} Add credit with the provider, or choose another with /model.", kind)
+    if status in (401, 403) or error.mentions(BAD_KEY):
+        return error.told_as(f"{said} Check the key; /login sets a new one.", "unauthorised")
+    if not may_pass(status, error, headers):
+        return error.told_as(f"{said} Check the address and the model's name.") if status == 404 else error
+    if error.delay > MAX_RETRY_AFTER_S:
+        return ModelError(f"{said} It asks for a wait of {error.delay / 60:.0f} minutes. Try later, or another /model.")
+    return error.told_as(said, "passing")
+
+
+def may_pass(status: int, error: ModelError, headers: Mapping[str, str]) -> bool:
+    if headers.get("x-should-retry") in ("true", "false"):
+        return headers["x-should-retry"] == "true"
+    if error.mentions("image input"):  # Local servers refuse an image with a 500.
+        return False
+    is_bad_luck = error.mentions("tool_use_failed")  # Groq reports a malformed call with a 400.
+    return status in (408, 409, 429) or status >= 500 or is_bad_luck
 
 
 def words_in(error: object) -> str:
     """The provider's own words, from any of the shapes that error bodies take."""
+    if too_deep(error):
+        return ""
     if isinstance(error, list) and error:
         return words_in(error[0])
     if not isinstance(error, dict):
         return str(error)
-    inner = next((error[name] for name in ("error", "message", "detail") if error.get(name)), None)
-    cause = error["metadata"].get("raw") if isinstance(error.get("metadata"), dict) else None
-    return (words_in(inner) if inner else json.dumps(error)) + (f": {cause}" if cause else "")
+    inner = error.get("error") or error.get("message") or error.get("detail")
+    words = words_in(inner) if inner else json.dumps(error)
+    cause = object_at(error, "metadata").get("raw")
+    return f"{words}: {cause}" if cause else words
 
 
 def retry_delay(headers: Mapping[str, str], body: str) -> float:
@@ -3521,69 +4413,301 @@ def retry_delay(headers: Mapping[str, str], body: str) -> float:
         return float(headers["retry-after"])
     with suppress(KeyError, ValueError):
         return email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
-    return float(hint[1]) if (hint := re.search(r"retry in (\d+(?:\.\d+)?)s", body)) else 0
-
-
-def classify(status: int, body: str, headers: Mapping[str, str], in_stream: bool = False) -> ModelError:
-    words, where = body, "in the stream" if in_stream else f"status {status}"
-    with suppress(*WRONG_SHAPE):
-        words = words_in(json.loads(body))
-    said = f"{' '.join(words.split())[:1000] or 'no explanation'} ({where})."
-    body = re.sub(r'"failed_generation": ?"(\\.|[^"\\])*"', "", body)  # The model's own text, which may say anything.
-
-    def mentions(pattern: str) -> bool:
-        return bool(re.search(pattern, body, re.IGNORECASE))
-
-    if 300 <= status < 400:
-        return ModelError(f"redirected to {headers.get('location')}, and mini follows no redirect. Check the baseUrl.")
-    if mentions(OVERFLOW) or (status == 413 and not mentions("rate_limit")):
-        return ModelError(f"{said} Try /rewind, /new, or a model with a larger context.", "overflow")
-    if status == 402 or mentions(OUT_OF_CREDIT):
-        return ModelError(f"{said} Add credit with the provider, or choose another with /model.")
-    if status in (401, 403) or mentions(BAD_KEY):
-        return ModelError(f"{said} Check the key; /login sets a new one.")
-    # Local servers refuse an image with a 500; Groq reports a malformed call, which is just bad luck, with a 400.
-    passing = (status in (408, 409, 429) or status >= 500 or mentions("tool_use_failed")) and not mentions(
-        "image input"
-    )
-    if not {"true": True, "false": False}.get(headers.get("x-should-retry", ""), passing):
-        if mentions(r"effort|support thinking|thinking\.type"):
-            return ModelError(f"{said} Shift+Tab changes the thinking level.", "refused")
-        return ModelError(f"{said} Check the address and the model's name." if status == 404 else said, "refused")
-    if (delay := retry_delay(headers, body)) > MAX_RETRY_AFTER_S:
-        return ModelError(f"{said} It asks for a wait of {delay / 60:.0f} minutes. Try later, or another /model.")
-    return ModelError(said, "passing", delay)
+    amount = r"(\d{1,9}(?:\.\d+)?) ?(ms|mil|s|m|h)[a-z]* ?"  # As in "3.2s", "1m26s" or "20 seconds".
+    named = re.search(rf"(?:retry|again) (?:in|after) (?:{amount})+", body.lower())
+    if not named:
+        return 0
+    return sum(float(number) * SECONDS_IN[unit] for number, unit in re.findall(amount, named[0]))
 
 
 def error_in_stream(event: Json) -> ModelError:
     """An error inside a 200 response has no status of its own. Unless its code blames the request, it may pass."""
-    error = event["error"] if isinstance(event.get("error"), dict) else event
+    error = object_at(event, "error") or event
     codes = " ".join(str(error.get(name)) for name in ("code", "status_code", "status", "type"))
     number = re.search(r"\b[45]\d\d\b", codes)
-    status = int(number[0]) if number else 400 if re.search(CLIENT_ERROR_CODE, codes, re.IGNORECASE) else 503
+    status = 503
+    if number:
+        status = int(number[0])
+    elif re.search(CLIENT_ERROR_CODE, codes, re.IGNORECASE):
+        status = 400
     return classify(status, json.dumps(event), {}, in_stream=True)
 
 
-def network_error(error: BaseException, url: str) -> ModelError:
+def network_error(error: Exception, place: str, proxy: str) -> ModelError:
     import ssl
 
-    cause = error.reason if isinstance(getattr(error, "reason", None), Exception) else error  # type: ignore[attr-defined]
-    if isinstance(cause, ssl.SSLCertVerificationError):
+    reason = getattr(error, "strerror", None) or error
+    if isinstance(error, ssl.SSLCertVerificationError):
         remedy = "To trust another authority, set SSL_CERT_FILE."
-        return ModelError(f"the certificate of {url} is not trusted: {cause.verify_message}. {remedy}")
-    if isinstance(cause, ConnectionRefusedError):  # Worth waiting for a restart, but not for half a minute.
-        return ModelError(f"connection refused at {url}. Is the server running?", "passing", attempts=4)
-    return ModelError(f"the connection to {url} failed: {getattr(cause, 'strerror', None) or cause}.", "passing")
+        return ModelError(f"the certificate of {place} is not trusted: {error.verify_message}. {remedy}")
+    was_refused = isinstance(error, ConnectionRefusedError)
+    attempts = 4 if was_refused else MAX_ATTEMPTS  # A restart is worth a wait, but not of half a minute.
+    if proxy:
+        kind: ErrorKind = "fatal" if re.match(r"Tunnel connection failed: 40[1357]", str(error)) else "passing"
+        return ModelError(
+            f"no way to {place} through the proxy {proxy}: {reason}. {PROXY_ADVICE}", kind, attempts=attempts
+        )
+    if was_refused:
+        return ModelError(f"connection refused at {place}. Is the server running?", "passing", attempts=attempts)
+    return ModelError(f"the connection to {place} failed: {reason}.", "passing")
 
 
 # --- HTTP ---
+# A new connection costs two round trips and starts slowly, so one is opened while the user types, and is kept. urllib
+# prepares each request and finds its proxy, and then hands it to a Link, since by itself it would hang up every time.
+# It blocks, so it runs on a thread. That thread only moves bytes, which are looked at on the loop.
 
 CONNECT_TIMEOUT_S = 30
+DRAIN_S = 2  # For the end of a body, once its last event has come.
 STREAM_INTERVAL_S = 0.05  # Deltas are merged to twenty frames a second, however fast they come.
+MAX_JSON_BYTES = 64 << 20
+LOOPBACK = r"(.+\.)?localhost\.?|127\.[\d.]+|0\.0\.0\.0|::1"
+DEAD_LINK_OPTIONS = {  # A link that has died in silence is found in about a minute. Each system has some of these.
+    "TCP_KEEPIDLE": 30,
+    "TCP_KEEPALIVE": 30,
+    "TCP_KEEPINTVL": 10,
+    "TCP_KEEPCNT": 3,
+    "TCP_USER_TIMEOUT": 60_000,
+}
 
 
-def finish_loading() -> None:
-    import urllib.request  # noqa: F401
+class Fetch(NamedTuple):
+    """One HTTP request: a POST if it has a body."""
+
+    url: str
+    headers: dict[str, str]
+    body: bytes | None
+    timeout: float  # For each silence.
+
+    @property
+    def place(self) -> str:
+        """For messages. A query may hold a key."""
+        return self.url.partition("?")[0]
+
+    @property
+    def origin(self) -> str:
+        return "/".join(self.place.split("/")[:3])
+
+
+class Http:
+    """Owns the links that are not in use, on the loop."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._idle: defaultdict[str, list[Link]] = defaultdict(list)
+
+    def open_ahead(self, fetch: Fetch) -> None:
+        idle = self._idle[fetch.origin]
+        if not idle:
+            link = Link()
+            idle.append(link)
+            self._loop.in_thread(lambda: link.open_ahead(fetch))
+
+    async def stream(self, fetch: Fetch, consume: Callable[[bytes], bool], end_marker: bytes | None = None) -> None:
+        """Give the body to `consume`, until it ends or `consume` returns true."""
+        idle = self._idle[fetch.origin]
+        link = idle.pop() if idle else Link()
+        inbox = Inbox(self._loop, consume, end_marker)
+        fetched = self._loop.in_thread(lambda: link.perform(fetch, inbox.put))
+        fetched.waiters.append(inbox.close)
+        try:
+            was_enough = await inbox.done
+        except BaseException:
+            inbox.done.resolve(True)
+            link.hang_up()  # Which tells the provider to stop generating.
+            raise
+        self._loop.spawn(self._keep(link, idle, fetched))
+        if not was_enough:  # A break after the end marker loses nothing.
+            fetched.result()
+
+    async def _keep(self, link: Link, idle: list[Link], fetched: Future[None]) -> None:
+        if await self._loop.settles(fetched, within=DRAIN_S):
+            idle.append(link)
+        else:
+            link.hang_up()
+
+    async def json(self, fetch: Fetch) -> Json:
+        body = bytearray()
+
+        def collect(data: bytes) -> bool:
+            body.extend(data)
+            return len(body) > MAX_JSON_BYTES
+
+        await self.stream(fetch, collect)
+        answer = parse_leniently(body.decode("utf-8-sig", "replace"))
+        if not isinstance(answer, dict):
+            raise ModelError(f"{fetch.place} did not answer with a JSON object.")
+        return answer
+
+
+class Inbox:
+    """Takes a body from its thread to the loop, in bursts. Its end never waits for the next burst."""
+
+    def __init__(self, loop: Loop, consume: Callable[[bytes], bool], end_marker: bytes | None) -> None:
+        self.done: Future[bool] = Future()  # With whether `consume` has had enough.
+        self._loop = loop
+        self._consume = consume
+        self._end_marker = end_marker
+        self._pieces: deque[bytes] = deque()
+        self._bursts = Throttle(loop, STREAM_INTERVAL_S, self._empty)
+
+    def put(self, piece: bytes) -> None:
+        """The only method that the thread calls."""
+        self._pieces.append(piece)
+        if self._end_marker and self._end_marker in piece:
+            self._loop.post(self._empty)
+        elif len(self._pieces) == 1:  # Otherwise the loop has been told already.
+            self._loop.post(self._bursts.request)
+
+    def close(self) -> None:
+        self._empty()
+        self.done.resolve(False)
+
+    def _empty(self) -> None:
+        pieces = []
+        while self._pieces:
+            pieces.append(self._pieces.popleft())
+        try:
+            has_had_enough = not self.done.done and self._consume(b"".join(pieces))
+        except Exception as error:
+            self.done.fail(error)
+            return
+        if has_had_enough:
+            self.done.resolve(True)
+
+
+class Link:
+    """A connection to one origin, which is made again when it has died. All but `hang_up` runs on a thread."""
+
+    def __init__(self) -> None:
+        import threading
+        import urllib.request  # noqa: F401 (on the loop, so that two threads never import the same modules at once)
+
+        self._in_use = threading.Lock()  # A request may come while the connection is still being opened ahead.
+        self._connection: http.client.HTTPConnection | None = None
+        self._handle: socket.socket | None = None
+        self._proxy = ""
+        self._hung_up = False
+
+    def open_ahead(self, fetch: Fetch) -> None:
+        with self._in_use, suppress(OSError, ValueError):
+            if not self._connection:
+                through_urllib(fetch, self._connect)
+
+    def perform(self, fetch: Fetch, on_data: Callable[[bytes], None]) -> None:
+        import http.client
+
+        with self._in_use:
+            try:
+                with self._response_to(fetch) as response:
+                    self._read(response, on_data)
+            except (OSError, ValueError, http.client.HTTPException) as error:
+                self._close()
+                raise network_error(error, fetch.place, self._proxy) from None
+
+    def hang_up(self) -> None:
+        """Wakes the thread, wherever it waits."""
+        self._hung_up = True
+        handle = self._handle
+        if handle:
+            with suppress(OSError), handle:
+                handle.shutdown(socket.SHUT_RDWR)
+
+    def _response_to(self, fetch: Fetch) -> http.client.HTTPResponse:
+        """A server may close an idle connection at any moment. That is no failure, so it costs no retry."""
+        import http.client
+
+        if self._connection and self._connection.sock:
+            try:
+                response = through_urllib(fetch, self._send)
+                if response.status != 408:
+                    return response
+            except (OSError, http.client.HTTPException) as error:
+                was_only_silent = isinstance(error, TimeoutError) and not error.errno
+                if was_only_silent or self._hung_up:
+                    raise
+        self._close()
+        return through_urllib(fetch, self._send)
+
+    def _read(self, response: http.client.HTTPResponse, on_data: Callable[[bytes], None]) -> None:
+        if response.status < 300:
+            for piece in iter(lambda: response.read1(1 << 18), b""):
+                on_data(piece)
+            return
+        body = response.read(1 << 16).decode(errors="replace")
+        if not response.isclosed():
+            self._close()
+        raise classify(response.status, body, {name.lower(): value for name, value in response.headers.items()})
+
+    def _send(self, request: urllib.request.Request) -> http.client.HTTPResponse:
+        import ssl
+
+        connection = self._connection or self._connect(request)
+        if self._hung_up:
+            raise ConnectionAbortedError
+        assert connection.sock
+        connection.sock.settimeout(request.timeout)
+        headers = {name.title(): value for name, value in request.header_items()}
+        if is_tunnelled(request):
+            headers.pop("Proxy-Authorization", None)  # It is not the provider's to see.
+        # A server may refuse a large request and hang up before it has all been sent. Its answer says why.
+        with suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
+            connection.request(request.get_method(), request.selector, request.data, headers)
+        return connection.getresponse()
+
+    def _connect(self, request: urllib.request.Request) -> http.client.HTTPConnection:
+        import http.client
+        import urllib.parse
+
+        wanted = urllib.parse.urlsplit(request.full_url)
+        self._proxy = request.host if request.host != wanted.netloc else ""
+        timeout = min(request.timeout or CONNECT_TIMEOUT_S, CONNECT_TIMEOUT_S)
+        connection = http.client.HTTPConnection(request.host, timeout=timeout)
+        if request.type == "https":
+            connection = http.client.HTTPSConnection(request.host, timeout=timeout, context=tls_context())
+        if is_tunnelled(request):
+            login = present({"Proxy-Authorization": request.get_header("Proxy-authorization")})
+            connection.set_tunnel(wanted.netloc, headers=login)
+        connection.connect()
+        self._handle = socket.socket(fileno=os.dup(connection.sock.fileno()))  # To close a response could block.
+        self._handle.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in DEAD_LINK_OPTIONS.items():
+            with suppress(AttributeError, OSError):
+                self._handle.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        self._connection = connection
+        return connection
+
+    def _close(self) -> None:
+        for closable in (self._connection, self._handle):
+            if closable:
+                closable.close()
+        self._connection = None
+        self._handle = None
+
+
+def is_tunnelled(request: urllib.request.Request) -> bool:
+    import urllib.parse
+
+    wanted = urllib.parse.urlsplit(request.full_url)
+    return wanted.scheme == "https" and request.host != wanted.netloc
+
+
+def through_urllib(fetch: Fetch, send: Callable[[urllib.request.Request], T]) -> T:
+    """With only the handlers that mini wants: a redirect would carry the key to another host."""
+    import urllib.parse
+    import urllib.request
+
+    class Handler(urllib.request.AbstractHTTPHandler):
+        http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
+        http_open = https_open = staticmethod(send)
+
+    opener = urllib.request.OpenerDirector()
+    opener.add_handler(Handler())
+    opener.add_handler(urllib.request.UnknownHandler())
+    if not re.fullmatch(LOOPBACK, urllib.parse.urlsplit(fetch.url).hostname or ""):
+        opener.add_handler(urllib.request.ProxyHandler())
+    headers = {"User-Agent": "mini", "Content-Type": "application/json", **fetch.headers}
+    return cast("T", opener.open(urllib.request.Request(fetch.url, fetch.body, headers), timeout=fetch.timeout))
 
 
 @functools.cache
@@ -3603,210 +4727,120 @@ def tls_context() -> ssl.SSLContext:
     return context
 
 
-def open_url(url: str, headers: dict[str, str], body: bytes | None, connect: object) -> http.client.HTTPResponse:
-    """urllib with only the handlers that mini wants: a redirect would carry the key to another host."""
-    import http.client
-    import urllib.parse
-    import urllib.request
+# --- Settings ---
+# models.json is in pi's format, and fields that mini has no use for are let through.
 
-    def connection(host: str, **_: object) -> http.client.HTTPConnection:
-        secure = request.type == "https"
-        made = http.client.HTTPSConnection(host, context=tls_context()) if secure else http.client.HTTPConnection(host)
-        made._create_connection = connect  # type: ignore[attr-defined]
-        made.send = functools.partial(send, made)  # type: ignore[method-assign]
-        return made
-
-    def send(made: http.client.HTTPConnection, data: bytes) -> None:
-        """A server may refuse a large request and hang up before it has all been sent. Its answer says why."""
-        if not made.sock:
-            made.connect()
-        with suppress(BrokenPipeError, ConnectionResetError):
-            made.sock.sendall(data)
-
-    class Handler(urllib.request.AbstractHTTPHandler):
-        http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
-
-        def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
-            return self.do_open(connection, request)
-
-        https_open = http_open
-
-    request = urllib.request.Request(url, body, {"User-Agent": "mini", "Content-Type": "application/json", **headers})
-    opener = urllib.request.OpenerDirector()
-    opener.add_handler(Handler())
-    opener.add_handler(urllib.request.UnknownHandler())
-    if not re.fullmatch(r"(.+\.)?localhost\.?|127\.[\d.]+|0\.0\.0\.0|::1", urllib.parse.urlsplit(url).hostname or ""):
-        opener.add_handler(urllib.request.ProxyHandler())
-    return cast("http.client.HTTPResponse", opener.open(request))
+MAX_SETTING = 1e9
+STRING_OR_COMMENT = r'(?s)("(?:\\.|[^"\\])*")|//[^\r\n]*|/\*.*?\*/'
+STRING_OR_LAST_COMMA = r'("(?:\\.|[^"\\])*")|,(?=\s*[]}])'
+VARIABLE = r"\$\{(\w+)\}|(?<!\S)\$(\w+|[$!])"  # A $ inside a word is a part of it, as it may be of a key.
 
 
-class Transfer:
-    """One HTTP request. Its thread only moves bytes into `_inbox`; they are looked at on the loop."""
+class Price(TypedDict, total=False):
+    """In dollars for a million tokens."""
 
-    def __init__(self, loop: Loop, url: str, headers: dict[str, str], body: bytes | None, timeout: float) -> None:
-        self._loop, self._url, self._headers, self._body, self._timeout = loop, url, headers, body, timeout
-        self._inbox: deque[bytes] = deque()
-        self._handle: socket.socket | None = None
-        self._abandoned = False
-
-    async def stream(self, consume: Callable[[bytes], object]) -> None:
-        """Give the body to `consume`, in bursts, until it ends or `consume` returns true."""
-
-        def drain() -> bool:
-            pieces = []
-            while self._inbox:
-                pieces.append(self._inbox.popleft())
-            return bool(pieces and consume(b"".join(pieces)))
-
-        def on_burst() -> None:
-            try:
-                if not self._abandoned and drain():
-                    transferred.resolve(None)
-            except Exception as error:
-                transferred.fail(error)
-
-        finish_loading()  # Here, so that two threads never import the same modules at once.
-        bursts = Throttle(self._loop, STREAM_INTERVAL_S, on_burst)
-        transferred = self._loop.in_thread(lambda: self._transfer(bursts.request))
-        try:
-            broken = await transferred
-            if not drain() and broken:  # A break after the end marker loses nothing.
-                raise broken
-        finally:
-            self._hang_up()
-
-    async def json(self) -> Any:
-        body = bytearray()
-        await self.stream(body.extend)
-        try:
-            return json.loads(body)
-        except ValueError:
-            raise ModelError(f"{self._url} did not answer with JSON.") from None
-
-    def _transfer(self, on_data: Callable[[], None]) -> ModelError | None:
-        import http.client
-
-        try:
-            with open_url(self._url, self._headers, self._body, self._connect) as response:
-                if response.status >= 300:
-                    headers = {name.lower(): value for name, value in response.headers.items()}
-                    return classify(response.status, response.read(1 << 16).decode(errors="replace"), headers)
-                for piece in iter(lambda: response.read1(1 << 18), b""):
-                    self._inbox.append(piece)
-                    if len(self._inbox) == 1:  # Otherwise the loop has been told already.
-                        self._loop.post(on_data)
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            return network_error(error, self._url)
-        return None
-
-    def _connect(self, address: tuple[str, int], *_: object) -> socket.socket:
-        host: Any = address[0].encode() if address[0].isascii() else address[0]  # A str would load the idna codec.
-        connected = socket.create_connection((host, address[1]), min(self._timeout, CONNECT_TIMEOUT_S))
-        connected.settimeout(self._timeout)
-        self._handle = connected.dup()  # TLS takes the original over, and closing a response can block.
-        if self._abandoned:
-            self._hang_up()
-        return connected
-
-    def _hang_up(self) -> None:
-        """Wakes the thread, wherever it waits, and tells the provider to stop generating."""
-        self._abandoned = True
-        if handle := self._handle:
-            with suppress(OSError), handle:
-                handle.shutdown(socket.SHUT_RDWR)
+    input: float
+    output: float
+    cacheRead: float
+    cacheWrite: float
 
 
-# --- Providers ---
+class Route(TypedDict, total=False):
+    """What a provider and each of its models can both set."""
+
+    name: str
+    api: str
+    baseUrl: str
+    headers: dict[str, str | float | bool]
+    compat: Json
 
 
-# fmt: off
-BUILT_IN = {  # name, base URL, API, key variable (none for a local server)
-    "anthropic":  ("Anthropic",     "https://api.anthropic.com/v1",   MESSAGES,  "ANTHROPIC_API_KEY"),
-    "openai":     ("OpenAI",        "https://api.openai.com/v1",      RESPONSES, "OPENAI_API_KEY"),
-    "google":     ("Google Gemini", "https://generativelanguage.googleapis.com/v1beta/openai", CHAT, "GEMINI_API_KEY"),
-    "openrouter": ("OpenRouter",    "https://openrouter.ai/api/v1",   CHAT,      "OPENROUTER_API_KEY"),
-    "groq":       ("Groq",          "https://api.groq.com/openai/v1", CHAT,      "GROQ_API_KEY"),
-    "deepseek":   ("DeepSeek",      "https://api.deepseek.com/v1",    CHAT,      "DEEPSEEK_API_KEY"),
-    "mistral":    ("Mistral",       "https://api.mistral.ai/v1",      CHAT,      "MISTRAL_API_KEY"),
-    "xai":        ("xAI",           "https://api.x.ai/v1",            RESPONSES, "XAI_API_KEY"),
-    "ollama":     ("Ollama",        "http://localhost:11434/v1",      CHAT,      ""),
-    "llamacpp":   ("llama.cpp",     "http://localhost:9931/v1",       CHAT,      ""),
-    "lmstudio":   ("LM Studio",     "http://localhost:1234/v1",       CHAT,      ""),
-    "vllm":       ("vLLM",          "http://localhost:8000/v1",       CHAT,      ""),
-}
-DEFAULT_MODELS: dict[str, Json] = {  # So that a key alone is enough to start, with no list fetched.
-    "anthropic":  {"id": "claude-opus-5-5", "contextWindow": 1_000_000, "maxTokens": 128_000, "reasoning": True},
-    "openai":     {"id": "gpt-6.2-sol", "contextWindow": 272_000, "reasoning": True},
-    "google":     {"id": "gemini-3.8-flash", "contextWindow": 1_048_576},
-    "openrouter": {"id": "moonshotai/kimi-k2.7-code", "contextWindow": 262_144},
-    "groq":       {"id": "openai/gpt-oss-120b", "contextWindow": 131_072, "input": ["text"]},
-    "deepseek":   {"id": "deepseek-flash", "contextWindow": 1_000_000},
-    "mistral":    {"id": "mistral-medium-latest", "contextWindow": 262_144},
-    "xai":        {"id": "grok-4.7", "contextWindow": 500_000},
-}
-# fmt: on
-
-# `efforts` maps a thinking level that the provider lacks to one that it has.
-QUIRKS: dict[str, Json] = {
-    "anthropic": {"efforts": {}, "list_query": "?limit=1000"},
-    "openai": {"efforts": {}, "limit_field": "max_completion_tokens", "cache_key": True},
-    "google": {"unsigned_call": {"google": {"thought_signature": "skip_thought_signature_validator"}}},
-    "openrouter": {"efforts": {}, "nested_effort": True, "cache_claude": True, "oauth": True},
-    "groq": {"limit_field": None},  # It counts the limit against the tokens allowed per minute.
-    "deepseek": {"always_reasoning_content": True},
-    "mistral": {
-        "efforts": dict.fromkeys(THINKING_LEVELS, "high"),
-        "short_ids": True,
-        "no_stream_options": True,
-        "no_user_after_tool": True,
-    },
-    "xai": {"cache_key": True},
-    "ollama": {"hint": "Start it with OLLAMA_CONTEXT_LENGTH=64000, or it silently drops the start of long prompts."},
-    "lmstudio": {"loaded_sizes": "/api/v1/models"},
-    "vllm": {"hint": "Start it with --enable-auto-tool-choice and --tool-call-parser NAME."},
-}
-NO_QUIRKS: Json = {"efforts": {"xhigh": "high"}, "limit_field": "max_tokens"}
-
-UNKNOWN_WINDOW, UNKNOWN_LOCAL_WINDOW = 128_000, 32_000  # A wrong guess costs one overflow, which compacts.
-
-TEXT, NUMBER = (str, "a string"), (int | float, "a positive number")
-PROVIDER_FIELDS: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(("name", "baseUrl", "api", "apiKey", "key"), TEXT),
-    "timeoutSeconds": NUMBER,
-    "headers": (dict, "an object"),
-    "models": (list, "a list"),
-}
-MODEL_FIELDS: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(("id", "name", "api"), TEXT),
-    **dict.fromkeys(("contextWindow", "maxTokens"), NUMBER),
-    "reasoning": (bool, "true or false"),
-    "input": (list, "a list"),
-}
+class ModelFacts(Route, total=False):
+    contextWindow: float
+    maxTokens: float
+    reasoning: bool
+    input: list[str]
+    cost: Price
 
 
-def known_fields(value: object, fields: dict[str, tuple[Any, str]], where: str) -> Json:
-    """The fields of a settings object that mini uses, each checked. Others are left for the programs that do."""
-    if not isinstance(value, dict):
-        raise Failure(f"{where} must be an object.")
-    trimmed = {name: field.strip() if isinstance(field, str) else field for name, field in value.items()}
-    known = {name: field for name, field in trimmed.items() if name in fields and field not in (None, "")}
-    for name, field in known.items():
-        if not isinstance(field, fields[name][0]) or (fields[name] is NUMBER and not 0 < field < 1e9):
-            raise Failure(f"{where}.{name} must be {fields[name][1]}.")
-    return known
+class Model(ModelFacts):
+    id: str
+
+
+class Declared(Route, total=False):
+    """A provider in models.json."""
+
+    apiKey: str
+    authHeader: bool
+    oauth: Any
+    timeoutSeconds: float
+    models: list[Model]
+    modelOverrides: dict[str, ModelFacts]
+
+
+class Saved(TypedDict, total=False):
+    """A provider in auth.json."""
+
+    type: str
+    key: str
+    baseUrl: str
+
+
+def checked_settings(value: object, shape: type[T], where: str) -> T:
+    tidy = tidied(value, where)
+    validate(tidy, shape, where)
+    return cast("T", tidy)
+
+
+def tidied(value: object, where: str) -> object:
+    """Text is trimmed, and a field that is null or empty is not set."""
+    if isinstance(value, dict):
+        fields = {name: tidied(field, f"{where}.{name}") for name, field in value.items()}
+        return {name: field for name, field in fields.items() if field not in (None, "")}
+    if isinstance(value, list):
+        return [tidied(item, f"{where}[{index}]") for index, item in enumerate(value)]
+    is_size = where.endswith((".contextWindow", ".maxTokens", ".timeoutSeconds"))
+    if is_size and isinstance(value, int | float) and not 0 < value < MAX_SETTING:
+        raise Failure(f"{where} must be a positive number.")
+    return value.strip() if isinstance(value, str) else value
+
+
+def expand(setting: str, where: str) -> str:
+    """With the environment's variables filled in."""
+
+    def value_of(found: re.Match[str]) -> str:
+        name = found[1] or found[2]
+        if name in ("$", "!"):
+            return name
+        if name not in os.environ:
+            raise Failure(f"{where} needs the variable {name}, which is not set.")
+        return os.environ[name]
+
+    if setting.startswith("!"):
+        raise Failure(f"{where} is a command, and mini runs none for a setting. Use $NAME, and set that variable.")
+    return re.sub(VARIABLE, value_of, setting).strip()
+
+
+def without_comments(text: str) -> str:
+    """They become spaces, so that an error's line and column stay true."""
+    for pattern in (STRING_OR_COMMENT, STRING_OR_LAST_COMMA):
+        text = re.sub(pattern, lambda found: found[1] or re.sub(".", " ", found[0]), text)
+    return text
 
 
 class JsonFile:
     """A JSON object in the state folder, which several workers share. It is read again whenever it changes."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, may_have_comments: bool = False) -> None:
         self.path = state_path(name)
+        self._may_have_comments = may_have_comments  # Not one that mini writes, since they would be lost.
         self._stamp: object = None
         self._content: Json = {}
 
     def read(self) -> Json:
         try:
-            if (stamp := stamp_of(self.path)) != self._stamp:
+            stamp = stamp_of(self.path)
+            if stamp != self._stamp:
                 self._content = self._parse() if stamp else {}
                 self._stamp = stamp
         except OSError as error:
@@ -3816,8 +4850,10 @@ class JsonFile:
     def _parse(self) -> Json:
         with open(self.path, "rb") as file:
             text = decode_text(file.read(), self.path)
+        if self._may_have_comments:
+            text = without_comments(text)
         try:
-            content = json.loads(text if text.strip() else "{}")
+            content = json.loads(text if text.strip() else "{}", parse_constant=str)
         except json.JSONDecodeError as error:
             position = f"line {error.lineno}, column {error.colno}"
             raise Failure(f"{self.path} is not valid JSON: {error.msg} at {position}.") from None
@@ -3837,112 +4873,292 @@ class JsonFile:
             raise Failure(f"Cannot write {self.path}: {error.strerror}.") from None
 
 
-def expand(value: str) -> str:
-    """A setting is a literal, or `$NAME` for an environment variable."""
-    return os.environ.get(value[1:].strip("{}"), "") if value.startswith("$") else value
+# --- Providers ---
+# A request goes where the user said, or nowhere. A setting that would decide where, or with what authority, is either
+# obeyed or refused by name.
+
+
+class BuiltIn(NamedTuple):
+    name: str
+    url: str
+    api: str
+    key_variable: str  # A local server has none.
+
+
+# fmt: off
+BUILT_IN = {
+    "anthropic":  BuiltIn("Anthropic",     "https://api.anthropic.com/v1",   MESSAGES,  "ANTHROPIC_API_KEY"),
+    "openai":     BuiltIn("OpenAI",        "https://api.openai.com/v1",      RESPONSES, "OPENAI_API_KEY"),
+    "google":     BuiltIn("Google Gemini", "https://generativelanguage.googleapis.com/v1beta/openai",
+                                                                             CHAT,      "GEMINI_API_KEY"),
+    "openrouter": BuiltIn("OpenRouter",    "https://openrouter.ai/api/v1",   CHAT,      "OPENROUTER_API_KEY"),
+    "groq":       BuiltIn("Groq",          "https://api.groq.com/openai/v1", CHAT,      "GROQ_API_KEY"),
+    "deepseek":   BuiltIn("DeepSeek",      "https://api.deepseek.com/v1",    CHAT,      "DEEPSEEK_API_KEY"),
+    "mistral":    BuiltIn("Mistral",       "https://api.mistral.ai/v1",      CHAT,      "MISTRAL_API_KEY"),
+    "xai":        BuiltIn("xAI",           "https://api.x.ai/v1",            RESPONSES, "XAI_API_KEY"),
+    "ollama":     BuiltIn("Ollama",        "http://localhost:11434/v1",      CHAT,      ""),
+    "llamacpp":   BuiltIn("llama.cpp",     "http://localhost:9931/v1",       CHAT,      ""),
+    "lmstudio":   BuiltIn("LM Studio",     "http://localhost:1234/v1",       CHAT,      ""),
+    "vllm":       BuiltIn("vLLM",          "http://localhost:8000/v1",       CHAT,      ""),
+}
+DEFAULT_MODELS: dict[str, Model] = {  # So that a key alone is enough to start, with no list fetched.
+    "anthropic":  {"id": "claude-opus-5-5", "contextWindow": 1_000_000, "maxTokens": 128_000, "reasoning": True},
+    "openai":     {"id": "gpt-6.2-sol", "reasoning": True},
+    "google":     {"id": "gemini-3.8-flash"},
+    "openrouter": {"id": "moonshotai/kimi-k2.7-code", "contextWindow": 262_144},
+    "groq":       {"id": "openai/gpt-oss-120b", "contextWindow": 131_072, "input": ["text"]},
+    "deepseek":   {"id": "deepseek-flash", "contextWindow": 1_000_000},
+    "mistral":    {"id": "mistral-medium-latest", "contextWindow": 262_144},
+    "xai":        {"id": "grok-4.7", "contextWindow": 500_000},
+}
+# fmt: on
+
+
+class Quirks(TypedDict, total=False):
+    """What no refusal would teach."""
+
+    address_variable: str
+    window: int  # Of its models, since its list gives none.
+    list_query: str
+    loaded_sizes: str  # Where a second list has the windows.
+    drops_silently: bool
+    oauth: bool
+    hint: str
+    cache_key: bool
+    cache_claude: bool
+    nested_effort: bool
+    unsigned_call: Json
+    always_reasoning_content: bool
+    short_ids: bool
+    no_user_after_tool: bool
+
+
+QUIRKS: dict[str, Quirks] = {
+    "anthropic": {"address_variable": "ANTHROPIC_BASE_URL", "list_query": "?limit=1000"},
+    "openai": {"address_variable": "OPENAI_BASE_URL", "window": 272_000, "cache_key": True},
+    "google": {
+        "window": 1_048_576,
+        "unsigned_call": {"google": {"thought_signature": "skip_thought_signature_validator"}},
+    },
+    "openrouter": {"nested_effort": True, "cache_claude": True, "oauth": True},
+    "deepseek": {"always_reasoning_content": True},
+    "mistral": {"short_ids": True, "no_user_after_tool": True},
+    "xai": {"cache_key": True},
+    "ollama": {"address_variable": "OLLAMA_HOST", "drops_silently": True},
+    "lmstudio": {"loaded_sizes": "/api/v1/models"},
+    "vllm": {"hint": "Start it with --enable-auto-tool-choice and --tool-call-parser NAME."},
+}
+OLLAMA_PORT = 11434
+UNKNOWN_WINDOW = 128_000  # A wrong guess costs one overflow, which compacts.
+UNKNOWN_LOCAL_WINDOW = 32_000
+SILENCE_S = 600  # Local models can pause for minutes.
+LIST_TIMEOUT_S = 20
+CREDENTIAL_HEADER = "(?i)auth|key|token"
+ROUTING_FIELDS = ("openRouterRouting", "vercelGatewayRouting")
 
 
 class Provider:
-    """A built-in row, with the user's models.json and auth.json laid over it."""
+    """A built-in row, with the environment, models.json and auth.json laid over it in that order."""
 
-    def __init__(self, provider_id: str, declared: Json, saved: Json, listed: list[Json]) -> None:
-        name, url, api, self.variable = BUILT_IN.get(provider_id, (provider_id, "", CHAT, ""))
-        self.id, self.declared, self.saved, self._listed = provider_id, declared, saved, listed
-        self.local = provider_id in BUILT_IN and not self.variable
-        self.name: str = declared.get("name", name)
-        self.api: str = declared.get("api", api)
-        self.url: str = (saved.get("baseUrl") or declared.get("baseUrl", url)).rstrip("/")
-        self.timeout: float = declared.get("timeoutSeconds", 600)
-        same_url = next((other for other, row in BUILT_IN.items() if row[1] == self.url), "")
-        self.quirks = NO_QUIRKS | QUIRKS.get(provider_id, QUIRKS.get(same_url, {}))
+    def __init__(self, provider_id: str, declared: Declared, saved: Saved, listed: list[Model]) -> None:
+        self.id = provider_id
+        self.declared = declared
+        self.saved = saved
+        self._listed = listed
+        self._row = BUILT_IN.get(provider_id, BuiltIn(provider_id, "", CHAT, ""))
+        self.name = declared.get("name", self._row.name)
+        self.api = declared.get("api", self._row.api)
+        self.is_local = provider_id in BUILT_IN and not self._row.key_variable
+        own_address = saved.get("baseUrl") or declared.get("baseUrl", "")
+        self.quirks = QUIRKS.get(provider_id) or quirks_at(own_address)
+        inherited = "" if own_address else address_in(self.quirks.get("address_variable", ""))
+        self.address = own_address or inherited or self._row.url
+        self._is_redirected = bool(inherited) and inherited.removesuffix("/v1") != self._row.url.removesuffix("/v1")
 
-    def _keys(self) -> dict[str, str]:
-        """By where they come from, in order of precedence."""
-        keys = self.saved.get("key", ""), expand(self.declared.get("apiKey", "")), os.environ.get(self.variable, "")
-        return dict(zip(("auth.json", "models.json", self.variable), map(str.strip, keys), strict=True))
+    # Its models
 
-    def find_key(self) -> tuple[str, str]:
-        """The key, and where it came from; both empty if there is none."""
-        return next(((key, place) for place, key in self._keys().items() if key), ("", ""))
-
-    def _own_headers(self) -> dict[str, str]:
-        return {name: expand(str(value)).strip() for name, value in self.declared.get("headers", {}).items()}
-
-    def secrets(self) -> list[str]:
-        headers = [value for name, value in self._own_headers().items() if re.search("(?i)auth|key|token", name)]
-        return [*self._keys().values(), *(value.removeprefix("Bearer ") for value in headers)]
-
-    @property
-    def needs_key(self) -> bool:
-        return bool(self.variable or self.declared.get("apiKey"))
-
-    @property
-    def configured(self) -> bool:
-        return bool(self.find_key()[0]) if self.needs_key else bool(self.declared or self.saved)
-
-    def models(self) -> dict[str, Json]:
+    @functools.cached_property
+    def models(self) -> dict[str, Model]:
         """By id: the user's first, then the default, then the fetched list."""
-        merged: dict[str, Json] = {}
         default = [DEFAULT_MODELS[self.id]] if self.id in DEFAULT_MODELS else []
+        merged: dict[str, Model] = {}
         for model in (*self.declared.get("models", ()), *default, *self._listed):
-            merged[model["id"]] = model | merged.get(model["id"], {})
+            merged[model["id"]] = {**model, **merged.get(model["id"], model)}
         return merged
 
-    def window(self, model: Json) -> int:
-        return int(model.get("contextWindow", UNKNOWN_LOCAL_WINDOW if self.local else UNKNOWN_WINDOW))
+    def model(self, model_id: str) -> Model:
+        """Any id will do, listed or not."""
+        overrides = self.declared.get("modelOverrides", {}).get(model_id, {})
+        return {**self.models.get(model_id, {"id": model_id}), **overrides, "id": model_id}
 
-    def endpoint(self, api: str, path: str) -> str:
-        if not re.match(r"https?://[^/@]+(/|$)", self.url):
+    def serving(self, model: Model) -> Provider:
+        """This provider as it is for one model, which may have an address, an API and headers of its own."""
+        declared = self.declared.copy()
+        saved = self.saved.copy()
+        declared["api"] = model.get("api", self.api)
+        declared["headers"] = self.declared.get("headers", {}) | model.get("headers", {})
+        declared["compat"] = self.declared.get("compat", {}) | model.get("compat", {})
+        if "baseUrl" in model:
+            declared["baseUrl"] = model["baseUrl"]
+            saved.pop("baseUrl", None)
+        return Provider(self.id, declared, saved, [])
+
+    # Its keys
+
+    def find_key(self) -> tuple[str, str]:
+        """The key, and where it came from. Both are empty if there is none."""
+        for source, key in self._keys().items():
+            is_stored = source != self._row.key_variable
+            if key and not (is_stored and self._is_redirected):  # A stored key was given for another address.
+                return key, source
+        return "", ""
+
+    def _keys(self) -> dict[str, str]:
+        declared = ""
+        with suppress(Failure):  # `_require_key` explains it, if no other key will do.
+            declared = expand(self.declared.get("apiKey", ""), "")
+        variable = self._row.key_variable
+        return {
+            "auth.json": self.saved.get("key", ""),
+            "models.json": declared,
+            variable: os.getenv(variable, "").strip(),
+        }
+
+    def secrets(self) -> Iterator[str]:
+        yield from self._keys().values()
+        routes: list[Route] = [self.declared, *self.declared.get("models", ())]
+        for route in (*routes, *self.declared.get("modelOverrides", {}).values()):
+            for name, value in route.get("headers", {}).items():
+                if re.search(CREDENTIAL_HEADER, name):
+                    with suppress(Failure):
+                        yield expand(str(value), "").removeprefix("Bearer ")
+
+    @property
+    def is_configured(self) -> bool:
+        if self._row.key_variable or "apiKey" in self.declared:
+            return bool(self.find_key()[0])
+        return bool(self.declared or self.saved or self._is_redirected)
+
+    # Its requests
+
+    def fetch(self, path: str, body: bytes | None = None) -> Fetch:
+        timeout = self.declared.get("timeoutSeconds", SILENCE_S) if body else LIST_TIMEOUT_S
+        return Fetch(self.url(path), self._headers(), body, timeout)
+
+    def native_fetch(self, path: str, body: bytes | None = None) -> Fetch:
+        """To a local server's own API, which is beside /v1."""
+        return self.fetch(path, body)._replace(url=self.url(path, is_versioned=False))
+
+    def url(self, path: str, is_versioned: bool = True) -> str:
+        address = expand(self.address, self._where("baseUrl"))
+        if not re.fullmatch(r"https?://[^/@?\s]+([/?]\S*)?", address):
             raise Failure(f"{self.name} needs a baseUrl like https://HOST/v1, in {state_path('models.json')}.")
-        return (self.url.removesuffix("/v1") + "/v1" if api == MESSAGES else self.url) + path
+        base, _, own_query = address.partition("?")
+        base = base.rstrip("/")
+        if not is_versioned:
+            base = base.removesuffix("/v1")
+        elif self.api == MESSAGES:
+            base = base.removesuffix("/v1") + "/v1"
+        if not own_query:
+            return base + path
+        return base + path + ("&" if "?" in path else "?") + own_query
 
-    def headers(self, api: str) -> dict[str, str]:
-        key, place = self.find_key()
-        if self.needs_key and not key:
-            variable = self.declared.get("apiKey", "").strip("${} ") or self.variable
-            raise Failure(f"No API key for {self.name}. Type /login, or set {variable}.")
-        headers = {"anthropic-version": "2023-06-01"} if api == MESSAGES else {}
-        if key:
-            headers |= {"x-api-key": key} if api == MESSAGES else {"Authorization": f"Bearer {key}"}
-        headers |= self._own_headers()
+    def _headers(self) -> dict[str, str]:
+        self._require_supported()
+        key, source = self._require_key()
+        headers = {}
+        if self.api == MESSAGES:
+            headers = present({"anthropic-version": "2023-06-01", "x-api-key": key})
+        if key and (self.api != MESSAGES or self.declared.get("authHeader")):
+            headers["Authorization"] = f"Bearer {key}"
+        for name, setting in self.declared.get("headers", {}).items():
+            if not (self._is_redirected and re.search(CREDENTIAL_HEADER, name)):
+                headers[name] = expand(str(setting), self._where(f"headers.{name}"))
         for name, value in headers.items():  # Left to urllib, the error would quote the key.
             if not (value.isascii() and value.isprintable()):
-                what = f"key from {place}" if key and key in value else f"header {name}"
+                what = f"key from {source}" if key and key in value else f"header {name}"
                 raise Failure(f"{self.name}'s {what} holds a line break or a character that is not ASCII.")
         return headers
+
+    def _require_key(self) -> tuple[str, str]:
+        key, source = self.find_key()
+        variable = self._row.key_variable
+        if self._is_redirected:
+            if variable and not key:
+                address = self.quirks["address_variable"]
+                raise Failure(f"No API key for {self.name}. {address} is set, so the key must come from {variable}.")
+            return key, source
+        setting = self.declared.get("apiKey", "")
+        if not key or (setting.startswith("!") and source == variable):
+            expand(setting, f"No API key for {self.name}: {self._where('apiKey')}")
+        if not key and (variable or setting):
+            raise Failure(f"No API key for {self.name}. Type /login, or set {setting.strip('${}') or variable}.")
+        return key, source
+
+    def _require_supported(self) -> None:
+        unsupported = [f"compat.{name}" for name in ROUTING_FIELDS if self.declared.get("compat", {}).get(name)]
+        if "oauth" in self.declared:
+            unsupported.append("oauth")
+        if unsupported:
+            raise Failure(f"{self._where(unsupported[0])} is not supported, so nothing was sent. Remove it to go on.")
+
+    def _where(self, field: str) -> str:
+        return f"providers.{self.id}.{field} in {state_path('models.json')}"
+
+
+def quirks_at(address: str) -> Quirks:
+    """For a built-in provider that the user has given another name."""
+    if f":{OLLAMA_PORT}/" in f"{address}/":
+        return QUIRKS["ollama"]
+    names = [name for name, row in BUILT_IN.items() if row.url == address.rstrip("/")]
+    return QUIRKS.get(names[0], {}) if names else {}
+
+
+def address_in(variable: str) -> str:
+    address = os.environ.get(variable, "").strip().rstrip("/")
+    if not address or variable != "OLLAMA_HOST":
+        return address
+    if "://" not in address:  # Then Ollama takes a missing host or port to be the usual one.
+        host, slash, path = address.partition("/")
+        if host.startswith(":"):
+            host = f"localhost{host}"
+        if not re.search(r":\d+$", host):
+            host += f":{OLLAMA_PORT}"
+        address = f"http://{host}{slash}{path}"
+    return address.removesuffix("/v1") + "/v1"
 
 
 class Accounts:
     """Owns the settings files. Every question goes to them afresh, so an edit or another worker's login is seen."""
 
     def __init__(self) -> None:
-        self.declared, self.auth = JsonFile("models.json"), JsonFile("auth.json")
-        self.settings, self.lists = JsonFile("settings.json"), JsonFile("model-lists.json")
+        self.declared = JsonFile("models.json", may_have_comments=True)
+        self.auth = JsonFile("auth.json")
+        self.settings = JsonFile("settings.json")
+        self.lists = JsonFile("model-lists.json")
+        self.running_windows: dict[tuple[str, str], int] = {}  # What a local server has said, by provider and model.
         self._sources: object = None
         self._providers: dict[str, Provider] = {}
 
     def providers(self) -> dict[str, Provider]:
         """Those of models.json first, in its order."""
-        content, auth, lists = self.declared.read(), self.auth.read(), {}
-        with suppress(Failure):  # Only a cache: a refresh makes it again.
+        content = self.declared.read()
+        auth = self.auth.read()
+        lists = {}
+        with suppress(Failure):  # It is only a cache, which a refresh makes again.
             lists = self.lists.read()
         if (content, auth, lists) != self._sources:
             declared = content.get("providers", content)
-            if not isinstance(declared, dict):
-                raise Failure(f"{self.declared.path}: providers must be an object.")
+            validate(declared, Json, f"{self.declared.path}: providers")
             self._providers = {name: self._provider(name, declared, auth, lists) for name in (*declared, *BUILT_IN)}
-            self._sources = content, auth, lists
+            self._sources = (content, auth, lists)
         return self._providers
 
     def _provider(self, name: str, declared: Json, auth: Json, lists: Json) -> Provider:
-        where = f"{self.declared.path}: providers.{name}"
-        own = known_fields(declared.get(name, {}), PROVIDER_FIELDS, where)
-        if "models" in own:
-            own["models"] = [known_fields(m, MODEL_FIELDS, f"{where}.models[{n}]") for n, m in enumerate(own["models"])]
-            if not all(model.get("id") for model in own["models"]):
-                raise Failure(f"{where}.models: every model needs an id.")
-        saved = known_fields(auth.get(name, {}), PROVIDER_FIELDS, f"{self.auth.path}: {name}")
-        return Provider(name, own, saved, lists.get(name, []))
+        own = checked_settings(declared.get(name, {}), Declared, f"{self.declared.path}: providers.{name}")
+        saved = checked_settings(auth.get(name, {}), Saved, f"{self.auth.path}: {name}")
+        listed = lists.get(name, [])
+        return Provider(name, own, saved, [] if validator(list[Model])(listed) else listed)
 
     def provider(self, provider_id: str) -> Provider:
         providers = self.providers()
@@ -3950,21 +5166,28 @@ class Accounts:
             raise Failure(f"Unknown provider {provider_id[:80]!r}. The providers are: {', '.join(providers)}.")
         return providers[provider_id]
 
+    def window(self, provider: Provider, model: Model) -> int:
+        sizes = [model.get("contextWindow"), self.running_windows.get((provider.id, model["id"]))]
+        guess = UNKNOWN_LOCAL_WINDOW if provider.is_local else UNKNOWN_WINDOW
+        return int(min(filter(None, sizes), default=provider.quirks.get("window", guess)))
+
     def default_model(self) -> ModelRef:
-        providers, last = self.providers(), self.settings.read().get("model")
-        if isinstance(last, dict) and str(last.get("provider")) in providers and last.get("modelId"):
-            return {"provider": last["provider"], "modelId": str(last["modelId"])}
+        providers = self.providers()
+        last = object_at(self.settings.read(), "model")
+        if text_at(last, "provider") in providers and text_at(last, "modelId"):
+            return {"provider": last["provider"], "modelId": last["modelId"]}
         declaring = [provider for provider in providers.values() if provider.declared.get("models")]
-        for provider in declaring + [provider for provider in providers.values() if provider.configured]:
-            if models := provider.models():
-                return {"provider": provider.id, "modelId": next(iter(models))}
+        configured = [provider for provider in providers.values() if provider.is_configured]
+        for provider in declaring + configured:
+            for model_id in provider.models:
+                return {"provider": provider.id, "modelId": model_id}
         return NO_MODEL
 
-    def default_level(self, ref: ModelRef) -> str:
-        if (last := self.settings.read().get("thinkingLevel")) in THINKING_LEVELS:
-            return str(last)
-        model = self.provider(ref["provider"]).models().get(ref["modelId"], {}) if ref["provider"] else {}
-        return "medium" if model.get("reasoning") else "off"
+    def default_level(self, model: ModelRef) -> str:
+        last = text_at(self.settings.read(), "thinkingLevel")
+        if last in THINKING_LEVELS:
+            return last
+        return "medium" if self.provider(model["provider"]).model(model["modelId"]).get("reasoning") else "off"
 
     def secrets(self) -> Secrets:
         """Short keys are usually placeholders such as "ollama", which would match ordinary text."""
@@ -4004,6 +5227,13 @@ class Secrets:
             text = text.replace(value, WITHHELD)
         return text
 
+    def without_a_start(self, text: str) -> str:
+        """For text that is still arriving, whose end may turn out to be a secret."""
+        for size in range(min(self.longest, len(text)), 3, -1):
+            if any(value.startswith(text[-size:]) for value in self._values):
+                return text[:-size]
+        return text
+
     def hide_in_bytes(self, data: bytes) -> bytes:
         for value in self._values:
             data = data.replace(value.encode(errors="replace"), WITHHELD.encode())
@@ -4018,13 +5248,17 @@ def secrets_in_environment() -> list[str]:
 
 # --- The models service ---
 
+SIZE_FIELDS = ("max_input_tokens", "context_length", "context_window", "max_context_length", "max_model_len", "n_ctx")
+NOT_FOR_CHAT = r"embed|whisper|tts|dall-e|moderation"
+
 
 class ModelsService:
     """`models`: the catalog, the choice of model, and the logins in progress."""
 
-    def __init__(self, loop: Loop, peer: Peer, accounts: Accounts, lane: Lane) -> None:
+    def __init__(self, loop: Loop, peer: Peer, accounts: Accounts, lane: Lane, http: Http) -> None:
         self._loop = loop
         self._peer = peer
+        self._http = http
         self._accounts = accounts
         self._lane = lane
         self._dialogs: list[LoginPrompts] = []
@@ -4060,49 +5294,51 @@ class ModelsService:
         state: ModelsState = {"models": [], "accounts": [], "refreshing": self._refreshes > 0}
         try:
             for provider in self._accounts.providers().values():
-                account = {"id": provider.id, "name": provider.name, "configured": provider.configured}
-                account |= {"interactive": True, "local": provider.local, "stored": bool(provider.saved)}
-                account |= present(source=provider.find_key()[1])
-                kinds = ("api_key", "oauth") if provider.quirks.get("oauth") else ("api_key",)
-                state["accounts"] += [account | {"authType": kind} for kind in kinds]
-                for name, model in provider.models().items() if provider.configured else ():
-                    ref = {"provider": provider.id, "modelId": name}
-                    state["models"].append(
-                        ref | {"name": model.get("name", name), "contextWindow": provider.window(model)}
-                    )
+                state["accounts"] += [account_of(provider, way) for way in ways_to_log_in(provider)]
+                if provider.is_configured:
+                    state["models"] += self._models_of(provider)
             self._accounts.settings.read()
         except Failure as error:
             state["error"] = str(error)
         return state
 
-    def _publish(self) -> None:
+    def _models_of(self, provider: Provider) -> Iterator[ModelInfo]:
+        running = [model_id for owner, model_id in self._accounts.running_windows if owner == provider.id]
+        for model_id in dict.fromkeys([*provider.models, *running]):
+            model = provider.model(model_id)
+            window = self._accounts.window(provider, model)
+            name = model.get("name", model_id)
+            yield {"provider": provider.id, "modelId": model_id, "name": name, "contextWindow": window}
+
+    def publish(self) -> None:
         self.adopt_default()
         self._peer.send(MODELS.event({"type": "state", "state": self.state()}))
 
     @command
     async def refresh(self) -> None:
-        providers = [provider for provider in self._accounts.providers().values() if provider.configured]
-        problems: list[Future[str]] = [Future() for _ in providers]
+        providers = [provider for provider in self._accounts.providers().values() if provider.is_configured]
+        problems: list[str] = []
         self._refreshes += 1
-        self._publish()
-        tasks = [self._loop.spawn(self._refresh(*pair)) for pair in zip(providers, problems, strict=True)]
+        self.publish()
+        tasks = [self._loop.spawn(self._refresh(provider, problems)) for provider in providers]
         try:
-            if found := " ".join([await problem for problem in problems]).strip():
-                raise Failure(found)
+            for task in tasks:
+                await task.finished
         finally:
             for task in tasks:
                 task.cancel()
             self._refreshes -= 1
-            self._publish()
+            self.publish()
+        if problems:
+            raise Failure(self._accounts.hide_keys(" ".join(problems)))
 
-    async def _refresh(self, provider: Provider, problem: Future[str]) -> None:
+    async def _refresh(self, provider: Provider, problems: list[str]) -> None:
         try:
-            self._store_list(provider, await fetch_models(self._loop, provider))
-            problem.resolve("")
+            self._store_list(provider, await fetch_models(self._http, provider))
         except Failure as error:
-            problem.resolve(self._accounts.hide_keys(str(error)))
+            problems.append(str(error))
 
-    def _store_list(self, provider: Provider, models: list[Json] | None) -> None:
+    def _store_list(self, provider: Provider, models: list[Model]) -> None:
         try:
             self._accounts.lists.read()
         except Failure:
@@ -4111,101 +5347,164 @@ class ModelsService:
 
     @command
     async def login(self, provider_id: str, auth_type: str, *, caller: str | None = None) -> None:
-        provider, dialog = self._accounts.provider(provider_id), LoginPrompts(self._peer, caller)
-        ways = {"api_key": login_with_address if provider.local else login_with_key}
-        ways |= {"oauth": login_with_browser} if provider.quirks.get("oauth") else {}
+        provider = self._accounts.provider(provider_id)
+        ways = ways_to_log_in(provider)
         if auth_type not in ways:
             raise Failure(f"{provider.name} has no {auth_type[:40]!r} login; it has {' and '.join(ways)}.")
+        dialog = LoginPrompts(self._peer, caller)
         self._dialogs.append(dialog)
         try:
-            saved = await ways[auth_type](self._loop, provider, dialog)
+            if auth_type == "oauth":
+                saved = await login_with_browser(self._loop, self._http, provider, dialog)
+            elif provider.is_local:
+                saved, models = await login_to_local_server(self._http, provider, dialog)
+                self._store_list(provider, models)
+            else:
+                saved = await login_with_key(provider, dialog)
         finally:
             self._dialogs.remove(dialog)
-        if provider.local:  # It has no default model, and its list is the proof that the address is right.
-            if not (models := await fetch_models(self._loop, Provider(provider.id, provider.declared, saved, []))):
-                raise Failure(f"{provider.name} is running, but has no model. Load one, then log in again.")
-            self._store_list(provider, models)
         self._accounts.auth.put(provider.id, saved)
-        self._publish()
+        self.publish()
 
     @command
     async def logout(self, provider_id: str) -> None:
         provider = self._accounts.provider(provider_id)
         if provider.saved:
             self._accounts.auth.put(provider.id, None)
-        self._publish()
+        self.publish()
 
     async def authReply(self, request_id: str, answer: str | None, *, caller: str | None = None) -> None:
-        for dialog in self._dialogs:
-            if (dialog.request_id, dialog.caller) == (request_id, caller):
-                return dialog.answer.resolve(answer)
+        for dialog in list(self._dialogs):
+            if dialog.request_id == request_id and dialog.caller == caller:
+                dialog.answer.resolve(answer)
+
+
+def ways_to_log_in(provider: Provider) -> list[Literal["api_key", "oauth"]]:
+    return ["api_key", "oauth"] if provider.quirks.get("oauth") else ["api_key"]
+
+
+def account_of(provider: Provider, way: Literal["api_key", "oauth"]) -> Account:
+    account: Account = {
+        "id": provider.id,
+        "name": provider.name,
+        "authType": way,
+        "configured": provider.is_configured,
+        "interactive": True,
+        "local": provider.is_local,
+        "stored": bool(provider.saved),
+    }
+    _, source = provider.find_key()
+    if source:
+        account["source"] = source
+    return account
+
+
+async def fetch_models(http: Http, provider: Provider) -> list[Model]:
+    fetch = provider.fetch("/models" + provider.quirks.get("list_query", ""))
+    try:
+        answer = await http.json(fetch)
+    except ModelError as error:
+        raise error.told_as(f"{provider.name}: {error}") from None
+    if "data" not in answer:
+        raise Failure(f"{provider.name}: {fetch.place} is not a list of models.")
+    loaded = await loaded_sizes(http, provider)
+    models = []
+    for row in objects_at(answer, "data"):
+        model: Model = {"id": text_at(row, "id").removeprefix("models/")}
+        facts = row | object_at(row, "meta") | loaded.get(model["id"], {})
+        windows = [count_at(facts, name) for name in SIZE_FIELDS if count_at(facts, name)]
+        if windows:
+            model["contextWindow"] = windows[0]
+        if provider.api == MESSAGES and count_at(row, "max_tokens"):
+            model["maxTokens"] = count_at(row, "max_tokens")
+        if model["id"] and not re.search(NOT_FOR_CHAT, model["id"]):
+            models.append(model)
+    return models
+
+
+async def loaded_sizes(http: Http, provider: Provider) -> dict[str, Json]:
+    sizes = {}
+    if "loaded_sizes" in provider.quirks:
+        with suppress(ModelError):  # Older versions have no such list.
+            native = await http.json(provider.native_fetch(provider.quirks["loaded_sizes"]))
+            for model in objects_at(native, "models"):
+                for instance in objects_at(model, "loaded_instances"):
+                    sizes[text_at(instance, "id")] = object_at(instance, "config")
+    return sizes
 
 
 # --- Login ---
-
-LIST_TIMEOUT_S = 20
-SIZE_FIELDS = ("max_input_tokens", "context_length", "context_window", "max_context_length", "max_model_len", "n_ctx")
-
-
-async def fetch_models(loop: Loop, provider: Provider) -> list[Json]:
-    url = provider.endpoint(provider.api, "/models" + provider.quirks.get("list_query", ""))
-    headers, models, loaded = provider.headers(provider.api), [], {}
-    if path := provider.quirks.get("loaded_sizes"):
-        with suppress(ModelError, *WRONG_SHAPE):  # Older versions have no such list.
-            native = await Transfer(loop, provider.url.removesuffix("/v1") + path, headers, None, LIST_TIMEOUT_S).json()
-            loaded = {each["id"]: each["config"] for model in native["models"] for each in model["loaded_instances"]}
-    try:
-        for row in (await Transfer(loop, url, headers, None, LIST_TIMEOUT_S).json())["data"] or ():
-            facts = row | (row.get("meta") or {}) | loaded.get(row["id"], {})
-            window = next((facts[name] for name in SIZE_FIELDS if facts.get(name)), None)
-            sizes = present(contextWindow=window, maxTokens=provider.api == MESSAGES and row.get("max_tokens"))
-            if not re.search(r"embed|whisper|tts|dall-e|moderation", row["id"]):
-                models.append(
-                    {"id": row["id"].removeprefix("models/")} | {k: int(v) for k, v in sizes.items() if v > 0}
-                )
-    except ModelError as error:
-        raise Failure(f"{provider.name}: {error}") from None
-    except WRONG_SHAPE:
-        raise Failure(f"{provider.name}: {url} is not a list of models.") from None
-    return models
+# A login is a call that asks questions of its caller while it waits. They go out as addressed events, and each answer
+# comes back as a call of its own.
 
 
 class LoginPrompts:
     """One login's questions and notices. They are addressed to its caller, and only that caller can answer."""
 
     def __init__(self, peer: Peer, caller: str | None) -> None:
-        self._peer, self.caller = peer, caller
+        self.caller = caller
         self.request_id = ""
         self.answer: Future[str | None] = Future()
+        self._peer = peer
 
-    def tell(self, **notice: str) -> None:
-        self._peer.send(MODELS.event({"type": "notice", "notice": notice}, self.caller))
+    def tell(self, message: str) -> None:
+        self._send({"type": "notice", "notice": {"type": "progress", "message": message}})
 
-    async def ask(self, kind: str, message: str) -> str:
-        self.request_id, self.answer = new_id(), Future()
-        request = {"type": kind, "message": message}
-        self._peer.send(MODELS.event({"type": "prompt", "requestId": self.request_id, "request": request}, self.caller))
-        if (answer := await self.answer) is None:
+    def point_to(self, url: str) -> None:
+        self._send({"type": "notice", "notice": {"type": "auth_url", "url": url}})
+
+    async def ask(self, question: Question) -> str:
+        self.request_id = new_id()
+        self.answer = Future()
+        self._send({"type": "prompt", "requestId": self.request_id, "request": question})
+        answer = await self.answer
+        if answer is None:
             raise Failure("The login was cancelled.")
         return answer.strip()
 
+    def _send(self, event: ModelsEvent) -> None:
+        self._peer.send(MODELS.event(event, to=self.caller))
 
-async def login_with_key(loop: Loop, provider: Provider, dialog: LoginPrompts) -> Json:
-    key = await dialog.ask("secret", f"API key for {provider.name}")
+
+async def login_with_key(provider: Provider, dialog: LoginPrompts) -> Saved:
+    key = await dialog.ask({"type": "secret", "message": f"API key for {provider.name}"})
     if not re.fullmatch(r"[!-~]{1,4096}", key):
         raise Failure("That is not an API key: a key is one word, in ASCII. Nothing was saved.")
     return {"type": "api_key", "key": key}
 
 
-async def login_with_address(loop: Loop, provider: Provider, dialog: LoginPrompts) -> Json:
+async def login_to_local_server(http: Http, provider: Provider, dialog: LoginPrompts) -> tuple[Saved, list[Model]]:
+    """It has no default model, and its list is the proof that the address is right."""
     if "hint" in provider.quirks:
-        dialog.tell(type="progress", message=provider.quirks["hint"])
-    url = await dialog.ask("text", f"Address of {provider.name} (Enter for {provider.url})") or provider.url
-    url = (url if "://" in url else f"http://{url}").rstrip("/")
-    return {"baseUrl": url if url.count("/") > 2 else f"{url}/v1"}
+        dialog.tell(provider.quirks["hint"])
+    saved = await ask_for_address(provider, dialog)
+    while True:
+        try:
+            models = await fetch_models(http, Provider(provider.id, provider.declared, saved, []))
+            break
+        except Failure as error:
+            dialog.tell(Secrets([saved.get("key", ""), *provider.secrets()], shortest=7).hide(str(error)))
+            wants_key = isinstance(error, ModelError) and error.kind == "unauthorised"
+        if wants_key:
+            saved |= await login_with_key(provider, dialog)
+        else:
+            saved = await ask_for_address(provider, dialog)
+    if not models:
+        raise Failure(f"{provider.name} is running, but has no model. Load one, then log in again.")
+    return saved, models
 
 
-async def login_with_browser(loop: Loop, provider: Provider, dialog: LoginPrompts) -> Json:
+async def ask_for_address(provider: Provider, dialog: LoginPrompts) -> Saved:
+    question: Question = {"type": "text", "message": f"Address of {provider.name} (Enter for {provider.address})"}
+    address = await dialog.ask(question) or provider.address
+    if "://" not in address:
+        address = f"http://{address}"
+    address = address.rstrip("/")
+    has_path = address.count("/") > 2
+    return {"baseUrl": address if has_path else f"{address}/v1"}
+
+
+async def login_with_browser(loop: Loop, http: Http, provider: Provider, dialog: LoginPrompts) -> Saved:
     """OpenRouter's PKCE flow. The code comes from the browser's callback or is pasted, whichever is first."""
     import base64
     import hashlib
@@ -4214,31 +5513,34 @@ async def login_with_browser(loop: Loop, provider: Provider, dialog: LoginPrompt
     verifier = base64.urlsafe_b64encode(os.urandom(32)).rstrip(b"=")
     challenge = base64.urlsafe_b64encode(hashlib.sha256(verifier).digest()).rstrip(b"=")
     proof = {"code_challenge": challenge.decode(), "code_challenge_method": "S256"}
-    page = f"{urljoin(provider.url, '/auth')}?{urlencode(proof)}"
+    page = f"{urljoin(provider.url(''), '/auth')}?{urlencode(proof)}"
     callback = Callback(loop, lambda address: dialog.answer.resolve(address))
     try:
-        dialog.tell(type="auth_url", url=f"{page}&{urlencode({'callback_url': callback.url})}")
-        dialog.tell(type="progress", message=f"With no browser on this machine, open: {page}&key_label=mini")
-        answer = await dialog.ask("manual_code", "Approve in the browser, or paste the code")
+        dialog.point_to(f"{page}&{urlencode({'callback_url': callback.url})}")
+        dialog.tell(f"With no browser on this machine, open: {page}&key_label=mini")
+        answer = await dialog.ask({"type": "manual_code", "message": "Approve in the browser, or paste the code"})
     finally:
         callback.close()
-    dialog.tell(type="progress", message="Exchanging the code for a key…")
+    dialog.tell("Exchanging the code for a key…")
     code = parse_qs(answer.partition("?")[2]).get("code", [answer])[0]
     body = to_json({"code": code, "code_verifier": verifier.decode(), "code_challenge_method": "S256"}).encode()
     try:
-        granted = await Transfer(loop, provider.endpoint(CHAT, "/auth/keys"), {}, body, LIST_TIMEOUT_S).json()
-        return {"type": "api_key", "key": granted["key"].strip()}
+        granted = await http.json(Fetch(provider.url("/auth/keys"), {}, body, LIST_TIMEOUT_S))
     except ModelError as error:
         raise Failure(f"{provider.name}: {error} A code works once, for ten minutes.") from None
-    except WRONG_SHAPE:
-        raise Failure(f"{provider.name} answered with no key.") from None
+    key = text_at(granted, "key").strip()
+    if not key:
+        raise Failure(f"{provider.name} answered with no key.")
+    return {"type": "api_key", "key": key}
 
 
 class Callback:
     """The page on loopback that the browser is sent back to. Its random path keeps other pages from calling it."""
 
     def __init__(self, loop: Loop, on_code: Callable[[str], None]) -> None:
-        self._loop, self._on_code, self._path = loop, on_code, f"/{new_id()}{new_id()}"
+        self._loop = loop
+        self._on_code = on_code
+        self._path = f"/{new_id()}{new_id()}"
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._visitors: list[Connection] = []
         self.url = f"http://localhost:{self._listener.getsockname()[1]}{self._path}"
@@ -4246,17 +5548,18 @@ class Callback:
         loop.watch(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
+        def on_line(line: bytes) -> None:
+            self._serve(visitor, line.decode(errors="replace"))
+
         with suppress(OSError):
-            ends = ends_of(self._listener.accept()[0])
-            visitor = Connection(
-                self._loop, ends, lambda line: self._serve(visitor, line.decode(errors="replace")), lambda reason: None
-            )
+            accepted, _ = self._listener.accept()
+            visitor = Connection(self._loop, ends_of(accepted), on_line, on_close=lambda reason: None)
             self._visitors.append(visitor)
 
     def _serve(self, visitor: Connection, request_line: str) -> None:
         found = re.match(rf"GET ({self._path}\?(\S*&)?code=\S+)", request_line)
-        page = "200 OK", "You can close this tab and go back to mini."
-        status, text = page if found else ("404 Not Found", "There is no code in this address.")
+        status = "200 OK" if found else "404 Not Found"
+        text = "You can close this tab and go back to mini." if found else "There is no code in this address."
         visitor.write(f"HTTP/1.0 {status}\r\nContent-Type: text/plain\r\n\r\n{text}\n".encode())
         visitor.close("was answered")
         if found:

@@ -136,9 +136,14 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def setup(self):
+        super().setup()
+        self.server.connections.append(self.connection)
+
     def do_GET(self):
         self.server.lookups.append(Request(self.path, dict(self.headers), b""))
-        self.send_whole(self.server.pages.get(self.path.partition("?")[0], Http(404, "no such page")))
+        page = self.server.pages.get(self.path.partition("?")[0], Http(404, "no such page"))
+        self.send_whole(page(self.server.lookups[-1]) if callable(page) else page)
 
     def do_POST(self):
         request = Request(self.path, dict(self.headers), self.rfile.read(int(self.headers["Content-Length"])))
@@ -160,7 +165,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        chunks = (b"%x\r\n%s\r\n" % (len(d), d) for d in map(sse, EVENTS[self.path.rpartition("/")[2]](say)))
+        events = EVENTS[self.path.partition("?")[0].rpartition("/")[2]](say)
+        chunks = (b"%x\r\n%s\r\n" % (len(d), d) for d in map(sse, events))
         for chunk in chunks if say.pace else [b"".join(chunks)]:
             self.wfile.write(chunk)
             time.sleep(say.pace)
@@ -180,7 +186,7 @@ class Model(ThreadingHTTPServer):
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}/v1"
-        self.script, self.requests, self.lookups = [], [], []
+        self.script, self.requests, self.lookups, self.connections = [], [], [], []
         self.policy = lambda request: Say("THE SUMMARY" if request.is_summary else "done")
         self.pages = {"/v1/models": Http(200, {"data": [{"id": "listed", "context_length": 12345}]})}
         self.released = threading.Event()

@@ -14,17 +14,19 @@ import urllib.parse
 import urllib.request
 
 import pytest
-from harness import APIS, CHAT, KEY, MESSAGES, RESPONSES, check_history, eventually
-from scripted import Http, Model, Say, error, sse, use
+from harness import APIS, CHAT, KEY, MESSAGES, PATIENCE_S, RESPONSES, check_history, eventually
+from scripted import EVENTS, Http, Model, Say, error, sse, use
 
 import mini_worker as worker
-from mini_worker import Accounts, EventStream, History, Provider, Reply, Target, classify, dechunk, error_in_stream
+from mini_proto import AssistantMessage, to_json, validator
+from mini_worker import Accounts, EventStream, History, Lessons, Provider, Reply, Target, classify, error_in_stream
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(40)
 
 
 def target(provider="other", model="m", level="off", **declared):
-    return Target(Provider(provider, declared, {}, []), model, level, "session")
+    provider = Provider(provider, declared, {}, [])
+    return Target(provider, provider.model(model), 1_000_000, level, "session", Lessons())
 
 
 def fold(whom, *events):
@@ -35,11 +37,15 @@ def fold(whom, *events):
 
 
 def request(whom, *messages):
-    return json.loads(History().request(whom, "system", worker.TOOL_SCHEMAS, [user("hi"), *messages]))
+    context = worker.Context()
+    for number, message in enumerate([user("hi"), *messages]):
+        context.add({"type": "message", "id": str(number), "message": message})
+    asked = worker.Request("system", list(map(worker.description_of, worker.TOOLS)), context.exchanges)
+    return worker.APIS[whom.api].body(whom, asked, History().items(whom, asked))
 
 
 def user(text):
-    return worker.text_message("user", text)
+    return worker.user_message(text)
 
 
 def delta(**fields):
@@ -134,24 +140,23 @@ def test_quirks_of_foreign_history():
     assert "skip_thought" in google["messages"][2]["tool_calls"][0]["extra_content"]["google"]["thought_signature"]
     assert deepseek["messages"][2]["reasoning_content"] == ""
     assert [message["role"] for message in mistral["messages"][2:]] == ["assistant", "tool", "assistant", "user"]
-    assert re.fullmatch("[A-Za-z0-9]{9}", mistral["messages"][3]["tool_call_id"]) and "stream_options" not in mistral
+    assert re.fullmatch("[A-Za-z0-9]{9}", mistral["messages"][3]["tool_call_id"])
 
 
 @pytest.mark.parametrize(
     ("whom", "expected"),
     [
         (target("anthropic", "claude-opus-5-5", "xhigh"), {"output_config": {"effort": "xhigh"}, "max_tokens": 128000}),
-        (target("anthropic", "claude-haiku-4-5", "low"), {"thinking": {"type": "enabled", "budget_tokens": 2048}}),
         (target("anthropic", "claude-opus-5-5"), {"thinking": None}),
         (target("openai", "gpt-6.2-sol", "high"), {"reasoning": {"effort": "high", "summary": "auto"}, "store": False}),
-        (target("openai", "gpt-4.1", "high"), {"reasoning": None, "include": None}),
+        (target("openai", "m", "high", models=[{"id": "m", "reasoning": False}]), {"reasoning": None, "include": None}),
         (
             target("openrouter", "anthropic/claude-x", "low"),
             {"reasoning": {"effort": "low"}, "cache_control": {"type": "ephemeral"}},
         ),
         (
             target("groq", "m", "xhigh", models=[{"id": "m", "maxTokens": 99}]),
-            {"reasoning_effort": "high", "max_tokens": None},
+            {"reasoning_effort": "xhigh", "max_tokens": 99},
         ),
         (
             target(level="high", models=[{"id": "m", "maxTokens": 99, "reasoning": False}]),
@@ -175,9 +180,8 @@ def test_a_stream_may_be_cut_at_any_byte(seed):
         cuts = [0, *sorted(rng.sample(range(1, len(data)), 15)), len(data)]
         return [data[a:b] for a, b in itertools.pairwise(cuts)]
 
-    chunked = b"".join(b"%x;ext\r\n%s\r\n" % (len(part), part) for part in sliced(body)) + b"0\r\n\r\n"
     stream = EventStream()
-    assert [event for data in dechunk(sliced(chunked)) for event in stream.feed(data)] == events
+    assert [event for data in sliced(body) for event in stream.feed(data)] == events
 
 
 @pytest.mark.parametrize(
@@ -185,11 +189,14 @@ def test_a_stream_may_be_cut_at_any_byte(seed):
     [
         (400, {"error": {"message": "The input token count (9) exceeds the maximum"}}, "overflow", "input token"),
         (413, {"error": {"type": "request_too_large", "message": "big"}}, "overflow", "big"),
-        (413, {"error": {"code": "rate_limit_exceeded", "message": "per minute"}}, "refused", "per minute"),
+        (413, {"error": {"code": "rate_limit_exceeded", "message": "per minute"}}, "overflow", "per minute"),
+        (429, {"error": {"message": "Request too large for m on tokens per min (TPM)"}}, "overflow", "TPM"),
+        (400, {"error": {"message": "Prompt exceeds max length"}}, "overflow", "max length"),
+        (407, "", "fatal", "proxy"),
         (429, {"error": {"code": "insufficient_quota", "message": "pay"}}, "fatal", "Add credit"),
         (429, [{"error": {"message": "quota, see billing; limit: 0, model"}}], "fatal", "see billing"),
         (429, [{"error": {"message": "quota, see billing; limit: 10"}}], "passing", "see billing"),
-        (400, {"error": "Incorrect API key given"}, "fatal", "/login"),
+        (400, {"error": "Incorrect API key given"}, "unauthorised", "/login"),
         (422, {"message": {"detail": [{"msg": "extra"}]}}, "refused", "extra"),
         (502, {"error": {"message": "upstream", "metadata": {"raw": "the cause"}}}, "passing", "the cause"),
         (500, {"error": "this model is missing data required for image input"}, "refused", "image"),
@@ -215,7 +222,6 @@ def test_errors_inside_a_stream_go_by_their_code():
 
 def test_hints_about_retrying():
     assert classify(429, "", {"retry-after-ms": "1500", "retry-after": "9"}).delay == 1.5
-    assert classify(429, "Please retry in 33.8s.", {}).delay == 33.8
     assert classify(429, "", {"retry-after": "Fri, 01 Jan 2100 00:00:00 GMT"}).kind == "fatal"
     assert (
         classify(400, "", {"x-should-retry": "true"}).kind
@@ -224,9 +230,53 @@ def test_hints_about_retrying():
     )
 
 
+@pytest.mark.parametrize(
+    ("words", "seconds"),
+    [
+        ("Please retry in 33.8s.", 33.8),
+        ("Please try again in 1m26s. Need more?", 86),
+        ("Please try again in 250ms.", 0.25),
+        ("Retry after 20 seconds", 20),
+        ("Try again later; 5 models are busy.", 0),
+    ],
+)
+def test_a_wait_that_is_named_in_words_is_obeyed(words, seconds):
+    assert error_in_stream({"error": {"message": words}}).delay == seconds
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("api", APIS)
+def test_a_value_of_the_wrong_type_never_breaks_a_fold(api, seed):
+    rng = random.Random(seed)
+
+    def spoilt(value):
+        if rng.random() < 0.08:
+            return rng.choice([None, 7, -1, "x", [], [1], {}, {"a": []}, True, float("nan"), float("inf")])
+        if isinstance(value, dict):
+            return {name: spoilt(field) for name, field in value.items()}
+        return list(map(spoilt, value)) if isinstance(value, list) else value
+
+    whom = target(api=api)
+    say = Say(["a", "b"], [("read", {"path": "f"})], "hm")
+    events = [event for event in EVENTS[worker.APIS[api].path.rpartition("/")[2]](say) if event != "[DONE]"]
+    for _ in range(100):
+        message = fold(whom, *(each for each in map(spoilt, events) if isinstance(each, dict)))
+        assert validator(AssistantMessage)(message) == ""
+        assert to_json(request(whom, message))
+
+
+def test_reasoning_that_is_sealed_only_at_the_end_goes_back():
+    thought = {"type": "reasoning", "id": "rs_1", "summary": []}
+    said = {"type": "message", "id": "msg_1", "content": [{"type": "output_text", "text": "so"}]}
+    events = [{"type": "response.output_item.done", "item": item} for item in (thought, said)]
+    output = [thought | {"encrypted_content": "e"}, said]
+    message = fold(target("openai"), *events, {"type": "response.completed", "response": {"output": output}})
+    assert request(target("openai"), message)["input"][1:] == output
+
+
 def test_where_keys_and_the_default_model_come_from(home, monkeypatch):
     for row in worker.BUILT_IN.values():
-        monkeypatch.delenv(row[3], raising=False)
+        monkeypatch.delenv(row.key_variable, raising=False)
     accounts = Accounts()
     assert accounts.default_model() == worker.NO_MODEL and len(accounts.providers()) == 12
     monkeypatch.setenv("GROQ_API_KEY", " from-env\n")
@@ -298,13 +348,14 @@ def test_a_broken_reply_does_not_pass_for_an_answer(box, ending):
 
 def test_a_refusal_that_comes_before_the_upload_ends_is_heard(box):
     with socket.create_server(("127.0.0.1", 0)) as gateway:
+        gateway.settimeout(PATIENCE_S)
         box.configure(window=10**8, baseUrl=f"http://127.0.0.1:{gateway.getsockname()[1]}/v1")
         wire = box.attach()
         prompt = wire.start("lane.prompt", "x" * 12_000_000)
         with gateway.accept()[0] as visitor:
             visitor.recv(100)
-            visitor.sendall(b"HTTP/1.1 413 Too Large\r\nContent-Length: 7\r\n\r\ntoo big")
-        assert "too big" in wire.finish(prompt)["result"]["error"]
+            visitor.sendall(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 7\r\n\r\nnot you")
+        assert "not you" in wire.finish(prompt)["result"]["error"]
 
 
 def test_repeated_call_ids_are_made_unique(box):
@@ -353,7 +404,7 @@ def test_a_proxy_is_used_but_never_for_loopback(box):
 def test_tls_is_verified(box):
     pem, key = box.root / "cert.pem", box.root / "key.pem"
     make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*make.split(), "-out", pem, "-keyout", key], check=True, capture_output=True)
+    subprocess.run([*make.split(), "-out", pem, "-keyout", key], check=True, capture_output=True, timeout=PATIENCE_S)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(pem, key)
     box.model.close()
@@ -424,6 +475,19 @@ def test_a_local_server_needs_only_its_address(box):
     wire.call("models.authReply", prompted(wire), f"127.0.0.1:{box.model.server_port}")
     assert wire.finish(login)["result"]["ok"] and box.mini("-p", "hi")[1] == "done\n"
     assert box.model.requests[0].body["model"] == "listed" and "Authorization" not in box.model.requests[0].headers
+
+
+def test_a_local_login_asks_again_after_a_wrong_address_and_then_for_a_key(box):
+    listed = box.model.pages["/v1/models"]
+    box.model.pages["/v1/models"] = lambda sent: listed if sent.headers.get("Authorization") else error(401, "who?")
+    box.providers()
+    wire = box.attach()
+    login = wire.start("models.login", "vllm", "api_key")
+    for count, answer in enumerate([f"{box.model.url}/wrong", box.model.url, KEY], 1):
+        wire.call("models.authReply", prompted(wire, count), answer)
+    assert wire.finish(login)["result"] == {"ok": True}
+    assert box.mini("-p", "hi")[1] == "done\n"
+    assert box.model.requests[0].headers["Authorization"] == f"Bearer {KEY}"
 
 
 @pytest.mark.parametrize("how", ["callback", "pasted code", "cancel at the prompt", "cancel in the exchange"])
