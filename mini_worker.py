@@ -3211,6 +3211,7 @@ RESPONSES = "openai-responses"
 USEFUL_WINDOW = 16_000
 SURELY_FITS_TOKENS = 1000  # Half of the least that Ollama has ever started with.
 NO_MODEL_ADVICE = "Type /login, set a key such as ANTHROPIC_API_KEY, or use --model (as in ollama/NAME)."
+OLLAMA_ADVICE = "For real work, restart it with OLLAMA_CONTEXT_LENGTH=64000."
 CALL_AS_TEXT = (
     "The model wrote a tool call as text, so nothing was run. Its server has to read such calls: start llama.cpp with "
     "--jinja, or vLLM with --enable-auto-tool-choice and --tool-call-parser."
@@ -3300,6 +3301,8 @@ class Asker:
         self._lane.report({"type": "retry_start", **retry})
 
     async def _attempt(self, target: Target, request: Request, show: Show) -> AssistantMessage:
+        if target.quirks.get("drops_silently") and max(request.tokens, request.estimate) > target.window:
+            raise ModelError(f"it holds {target.window} tokens, and would drop the start. {OLLAMA_ADVICE}", "overflow")
         api = APIS[target.api]
         history = History() if request.is_one_off else self._history
         body = {"model": target.id, "stream": True, **api.body(target, request, history.items(target, request))}
@@ -3367,8 +3370,7 @@ class Asker:
             known[target.key] = running
             self._on_new_window()
             if running < USEFUL_WINDOW:
-                remedy = "For real work, restart it with OLLAMA_CONTEXT_LENGTH=64000."
-                self._lane.notify(f"Ollama gives {target.id} only {running} tokens, so mini compacts often. {remedy}")
+                self._lane.notify(f"Ollama holds only {running} tokens, so mini compacts often. {OLLAMA_ADVICE}")
         return self._accounts.window(target.provider, target.model)
 
 

@@ -180,6 +180,14 @@ def test_a_small_ollama_keeps_the_task_and_is_mentioned_once(box):
     assert err.count("OLLAMA_CONTEXT_LENGTH") == 1
 
 
+def test_if_no_summary_can_be_had_ollama_is_not_sent_what_it_would_cut(box):
+    ollama = Ollama(box, 4096, reads=8)
+    box.model.policy = lambda request: Say("and", ending="length") if request.is_summary else ollama.answer(request)
+    status, _, err = box.mini("--model", "ollama/m", "-p", "THE TASK")
+    assert (status, "would drop the start" in err) == (1, True)
+    assert max(len(request.raw) for request in box.model.requests) // 4 < 4096 * 1.1
+
+
 def test_a_large_ollama_is_not_compacted_at_the_guessed_size(box):
     Ollama(box, 131_072, reads=25)
     assert box.mini("--model", "ollama/m", "-p", "THE TASK") == (0, "so\n", "")
