@@ -297,7 +297,7 @@ def parse_flags(arguments: list[str]) -> tuple[dict[str, str], str]:
     after_p = False
     for word in words:
         name, has_value, value = word.partition("=")
-        is_flag = word in ("-c", "-h", "-p", *SWITCHES) or name in WITH_VALUE
+        is_flag = word in ("-c", "-h", "-p", *SWITCHES) or (name in WITH_VALUE and len(word.split()) == 1)
         starts_like_flag = word.startswith("-") and word[1:2].strip() and not after_p
         after_p = False
         if word == "--":

@@ -53,6 +53,8 @@ def test_json_names_its_session_once_even_across_a_crash(box):
         (["-p", "--model", "scripted/actor", "ask"], "", "ask"),
         (["--model=scripted/actor", "ask", "--json", "-p"], "", "ask"),
         (["-p"], "piped", "piped"),
+        (["-p", "--model=scripted/actor", "ask"], "", "ask"),
+        (["--tools=read, bash", "-p", "ask"], "", "ask"),
         (["-p", "--json"], "piped", "piped"),
         (["ask", "-p"], "piped", "ask\n\npiped"),
         (["-p", "--", "--json"], "", "--json"),
