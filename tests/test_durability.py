@@ -126,7 +126,8 @@ def check_recovery(box, wire, synced, unsynced):
     blocks = [block for record in records if "entry" in record for block in record["entry"]["message"]["content"]]
     marks = {block["arguments"]["command"].split()[1] for block in blocks if block.get("id") in begun}
     assert not marks & set(log.read_text().split()), "a command ran twice"
-    assert resumed.messages("assistant")[-1]["stopReason"] == "stop"
+    if b'"run_end"' not in unsynced:  # An ending that outlives the answer before it still ends the run.
+        assert resumed.messages("assistant")[-1]["stopReason"] == "stop"
     for request in box.model.requests:
         check_history(request)
     resumed.leave()
@@ -171,11 +172,15 @@ def test_any_damaged_line_costs_that_line_alone(box, damage):
     assert len((box.cwd / "log").read_text().split()) == 4
 
 
+def in_format_1(box):
+    """A journal that was cut in mid-command, as if from this box's directory."""
+    return (PROJECT / "tests" / "format-1.jsonl").read_bytes().replace(b"/project", bytes(box.cwd))
+
+
 def test_a_session_of_format_1_opens_whole(box):
     wire = box.attach()
     wire.call("lane.prompt", "make the folder")
-    stored = (PROJECT / "tests" / "format-1.jsonl").read_text().replace("/project", str(box.cwd))
-    old = reopen(box, wire, stored.encode())
+    old = reopen(box, wire, in_format_1(box))
     assert old.idle() == "completed"
     assert old.texts("user") == ["keep", "run it", "queued"]
     assert "interrupted" in old.texts("toolResult")[0] and old.lane()["configuration"]["thinkingLevel"] == "low"
@@ -185,7 +190,8 @@ def test_a_newer_format_is_refused_untouched(box):
     wire = box.attach()
     wire.call("lane.prompt", "hi")
     newer = wire.journal.with_name("newer.jsonl")
-    newer.write_bytes(content := wire.journal.read_bytes().replace(b'"version":1', b'"version":2') + b"torn")
+    content = re.sub(rb'"version":\d+', b'"version":999', wire.journal.read_bytes()) + b"torn"
+    newer.write_bytes(content)
     code, _, err = box.mini("--session", "newer", "-p", "hi")
     assert code == 1 and "newer mini" in err and newer.read_bytes() == content
 
@@ -307,7 +313,7 @@ def test_a_session_larger_than_a_frame_opens(box):
 def test_a_queue_record_with_a_damaged_kind_is_skipped(box):
     wire = box.attach()
     wire.call("lane.prompt", "make the folder")
-    stored = (PROJECT / "tests" / "format-1.jsonl").read_bytes().replace(b"followUp", b"followUq")
+    stored = in_format_1(box).replace(b"followUp", b"followUq")
     assert reopen(box, wire, stored).idle() == "completed"
 
 

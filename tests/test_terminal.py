@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
 
 
 def opened(box, *flags, **env):
-    return box.pane(*flags, **env).shows("actor")
+    return box.pane(*flags, **env).shows("actor", "context")  # The shell's echo of the flags may name the model too.
 
 
 def last_prompt(box, count=1):

@@ -417,7 +417,7 @@ def test_polling_is_borne(box):
 
 
 def test_polling_is_not_borne_for_ever(box):
-    box.set_constants(POLLING_S=0.05, LONGEST_POLL_S=0.3)
+    box.set_constants(POLLING_S=0.05, POLLING_BORNE_S=0.3)
     box.script(*[POLL] * 40)
     wire = box.attach()
     wire.call("lane.prompt", "go")
