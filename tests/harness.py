@@ -74,6 +74,14 @@ def running(pid):
     return pid in process_table()
 
 
+def is_reaped(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return True
+    return False
+
+
 def peak_mb(pid):
     return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
@@ -381,6 +389,12 @@ class Box:
         self.result = wire.events("entry_added")[-2]["entry"]["message"]
         return self.result["isError"], said(self.result)
 
+    def outwait_silence(self):
+        """Returns once a plain client that fell silent just now has been dropped."""
+        witness = self.connect()
+        witness.go_silent()
+        eventually(lambda: not witness.open)
+
     def workers(self):
         return [pid for pid, (parent, _) in process_table().items() if parent == self.server.pid]
 
@@ -392,6 +406,8 @@ class Box:
         eventually(lambda: not any(map(running, workers)))
         if victim == "server":
             self.server.wait(PATIENCE_S)
+        else:  # Its other threads hold its pipe a moment longer, and until then the server would attach to it.
+            eventually(lambda: all(map(is_reaped, workers)))
 
     def pane(self, *flags, **env):
         line = shlex.join(["env", *(f"{k}={v}" for k, v in env.items()), *self.command, *flags])

@@ -147,6 +147,24 @@ def test_a_preview_comes_first_and_then_the_whole(box, present):
     assert shown.snapshot_sizes == [2, 6]
 
 
+def test_one_that_slept_through_events_takes_no_later_one_before_a_new_snapshot(box, present):
+    box.set_constants(PING_S=0.1, DEAD_S=2, BACKED_UP_BYTES=1000)
+    box.configure(window=10**8)
+    shown = present(patient=True)
+    shown.finish(shown.client.until_connected())  # From here its loop stands still, as if it were suspended.
+    other = box.attach(shown.client.session_id)
+    box.script(Say("x" * 1_000_000))
+    other.call("lane.prompt", "more than a socket holds")
+    box.outwait_silence()
+    other.call("lane.prompt", "missed")
+    shown.start(shown.client.lane.setThinkingLevel("high"))  # A call makes the server send events again.
+    shown.loop.run_ready()
+    eventually(lambda: other.events("config_update"))
+    shown.until(lambda: shown.told.count("snapshot") == 2)
+    assert "config_update" not in shown.told
+    assert shown.client.replica == other.lane()
+
+
 # --- Crashes ---
 
 
@@ -234,6 +252,13 @@ def test_two_errands_share_a_client_and_each_gets_its_own_answer(box, shown):
     box.model.policy = echo
     answers = [shown.start(Errand(shown.client).ask(text))[1] for text in ("one", "two")]
     assert [said(shown.finish(answer)) for answer in answers] == ["re: one", "re: two"]
+
+
+def test_an_errand_does_not_wait_for_a_prompt_that_was_queued_behind_it(box, shown):
+    other = box.attach(shown.client.session_id)
+    box.script(lambda request: other.call("lane.followUp", "theirs") and Say("mine"), Say(ending="hang"))
+    assert shown.ask("go") == "mine"
+    assert other.lane()["operation"]
 
 
 def test_an_errand_leaves_the_clients_observers_as_they_were(shown):

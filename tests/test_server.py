@@ -149,6 +149,19 @@ def test_a_presentations_subscriptions_end_when_it_leaves(box):
     assert namesake.payloads("lane") == []
 
 
+def test_a_presentation_id_that_is_in_use_is_refused(box):
+    wire = box.attach()
+    assert "already attached" in box.connect().refusal("sessions.attach", wire.session, str(box.cwd), wire.id)
+
+
+def test_attaching_to_the_same_session_again_keeps_its_worker(box):
+    wire = box.attach()
+    workers = box.workers()
+    wire.call("sessions.attach", wire.session, str(box.cwd), wire.id)
+    assert wire.call("lane.prompt", "hi")["ok"]
+    assert box.workers() == workers
+
+
 def test_no_event_follows_an_unwatch(box):
     wire = box.attach()
     second = wire.call("lane.watch", wire.id)["subscriptionId"]

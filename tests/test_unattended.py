@@ -1,5 +1,6 @@
 """A run outlives accidents, stops when it is told to, and ends by itself when nobody is there."""
 
+import fcntl
 import json
 import os
 import signal
@@ -42,13 +43,6 @@ def impatient(box):
     box.set_constants(PING_S=0.1, DEAD_S=2, LONGEST_SLEEP_S=0.1)
 
 
-def outwait_silence(box):
-    """Returns once a plain client that fell silent just now has been dropped."""
-    witness = box.connect()
-    witness.go_silent()
-    eventually(lambda: not witness.open)
-
-
 @needs_linux
 def test_a_pause_of_every_process_kills_nothing(box):
     impatient(box)
@@ -72,7 +66,7 @@ def test_a_stopped_presentation_keeps_its_command_running(box):
     printer = box.start("-p", "go")
     started(box)
     printer.send_signal(signal.SIGSTOP)
-    outwait_silence(box)
+    box.outwait_silence()
     printer.send_signal(signal.SIGCONT)
     (box.cwd / "release").touch()
     assert output_of(printer) == "done\n"
@@ -85,7 +79,7 @@ def test_a_presentation_whose_output_is_blocked_keeps_its_command_running(box):
     box.script(Say("x" * 200_000, calls=[("bash", {"command": UNTIL_RELEASED})]))
     printer = box.start("-p", "go", "--json")  # Nothing reads the pipe yet.
     started(box)
-    outwait_silence(box)
+    box.outwait_silence()
     (box.cwd / "release").touch()
     assert json.loads(output_of(printer).splitlines()[-1])["status"] == "completed"
     assert last_result(box) == "survived"
@@ -263,6 +257,14 @@ def test_a_session_whose_directory_exists_is_not_moved(box):
     box.script(use("bash", command="pwd"))
     box.mini("--session", wire.session, "-p", "where are we?", cwd=box.root)
     assert last_result(box) == str(box.cwd)
+
+
+def test_a_session_that_is_open_elsewhere_is_not_moved(box, stranded):
+    (journal,) = box.state.rglob("*.jsonl")
+    with journal.open("rb") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "other surroundings" in box.mini("--session", stranded, "-p", "hi")[2]
+    assert journal.exists()
 
 
 def test_list_shows_stranded_sessions_only_where_it_has_no_others(box, stranded):
