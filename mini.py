@@ -179,15 +179,15 @@ class PrintMode:
         self._as_json = as_json
         self._named_session = False
         self._status: proto.Future[int] = proto.Future()
-        self._stdout = Printer(loop, 1, on_closed=lambda: self._stop(signal.SIGPIPE))
-        self._stderr = Printer(loop, 2, on_closed=lambda: None)
+        self._stdout = Printer(loop, 1, on_broken=self._lose_stdout)
+        self._stderr = Printer(loop, 2, on_broken=lambda error: None)  # A lost notice is no reason to stop.
         self._errand = proto.Errand(client, self._print_event if as_json else None, self._warn)
         self._asking: proto.Task | None = None
 
     def run(self, prompt: str) -> int:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
-                self._loop.on_signal(number, functools.partial(self._stop, number))
+                self._loop.on_signal(number, functools.partial(self._stop, 128 + number))
         self._asking = self._loop.spawn(self._ask_and_report(prompt))
         return self._loop.run(self._status)
 
@@ -216,19 +216,27 @@ class PrintMode:
         if answer["stopReason"] == "length":
             raise Failure("The answer was cut short at the model's output limit.")
 
-    def _stop(self, number: int) -> None:
-        """A script that is killed must leave nothing to resume later."""
+    def _lose_stdout(self, error: OSError) -> None:
+        if isinstance(error, BrokenPipeError):
+            self._stop(128 + signal.SIGPIPE)
+        else:
+            self._warn(f"Cannot write to stdout: {error.strerror}.")
+            self._stop(1)
+
+    def _stop(self, status: int) -> None:
+        """A script that ends early must leave nothing to resume later."""
         if not self._asking:
             return
 
         async def call_off() -> None:
             await self._errand.call_off()
-            self._status.resolve(128 + number)
+            await self._stderr.until_written()
+            self._status.resolve(status)
 
         self._asking.cancel()
         self._asking = None
         self._loop.spawn(call_off())
-        self._loop.later(CALL_OFF_S, lambda: self._status.resolve(128 + number))
+        self._loop.later(CALL_OFF_S, lambda: self._status.resolve(status))
 
     def _name_session(self) -> None:
         if self._as_json and not self._named_session:
@@ -246,14 +254,17 @@ class PrintMode:
 class Printer:
     """Writes on a thread. Its reader may be a pager that blocks for an hour, and Ctrl+C must still stop the run."""
 
-    def __init__(self, loop: Loop, fd: int, on_closed: Callable[[], None]) -> None:
+    def __init__(self, loop: Loop, fd: int, on_broken: Callable[[OSError], None]) -> None:
         self._loop = loop
         self._fd = fd
-        self._on_closed = on_closed
+        self._on_broken = on_broken
+        self._is_broken = False
         self._pending = bytearray()
         self._writing: proto.Task | None = None
 
     def write_line(self, text: str) -> None:
+        if self._is_broken:
+            return
         self._pending += f"{text}\n".encode(errors="replace")
         if not self._writing or self._writing.finished.done:
             self._writing = self._loop.spawn(self._write_pending())
@@ -268,9 +279,9 @@ class Printer:
                 piece = self._pending[: 1 << 16]
                 written = await self._loop.in_thread(functools.partial(self._write_some, piece))
                 del self._pending[:written]
-        except BrokenPipeError:
-            self._pending.clear()
-            self._on_closed()
+        except OSError as error:  # The reader has left, the disk is full, or the terminal is gone.
+            self._is_broken = True
+            self._on_broken(error)
 
     def _write_some(self, data: bytearray) -> int:
         select.select([], [self._fd], [])  # Another program may have made it non-blocking.

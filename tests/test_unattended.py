@@ -456,6 +456,31 @@ def test_a_retry_is_reported(box):
     assert "mind the queue" in notice
 
 
+def redirected(redirection):
+    return ["sh", "-c", f'exec "$@" {redirection}', "sh"]
+
+
+@needs_linux
+def test_a_notice_that_cannot_be_written_does_not_end_the_run(box):
+    box.script(SAME, SAME, SAME, SAME)
+    assert box.mini("-p", "go", inside=redirected("2>/dev/full"))[:2] == (0, "done\n")
+
+
+@needs_linux
+@pytest.mark.parametrize("flags", [[], ["--json"]], ids=str)
+def test_output_that_cannot_be_written_is_reported(box, flags):
+    status, _, complaint = box.mini("-p", "go", *flags, inside=redirected(">/dev/full"))
+    assert status == 1
+    assert complaint.count("No space left") == 1
+
+
+@needs_linux
+def test_output_that_cannot_be_written_leaves_nothing_to_resume(box):
+    box.script(Say(ending="hang"))
+    box.mini("-p", "go", "--json", inside=redirected(">/dev/full"))
+    assert box.attach(latest=True).idle() == "aborted"
+
+
 # --- Limiting the tools ---
 
 
