@@ -6,9 +6,10 @@ import select
 import shutil
 import signal
 import subprocess
+from contextlib import closing
 
 import pytest
-from harness import KEY, PROJECT, SHORT_SLEEPS, eventually, output_of, worker_after
+from harness import KEY, PROJECT, SHORT_SLEEPS, Pty, eventually, output_of, worker_after
 from scripted import Say, error, use
 
 
@@ -16,6 +17,17 @@ def test_only_the_final_answer_is_printed(box):
     box.script(Say("let me see", calls=[("bash", {"command": "echo x"})]), Say("the answer"))
     assert box.mini("-p", "ask", stdin="\ufeffpiped é") == (0, "the answer\n", "")
     assert box.model.requests[0].body["messages"][-1]["content"] == "ask\n\npiped é"
+
+
+def test_an_answer_cannot_drive_the_terminal_that_it_is_printed_on(box):
+    box.script(Say("before\x1b[2Jafter"))
+    with closing(Pty(box, "-p", "hi")) as terminal:
+        terminal.until("beforeafter")
+
+
+def test_an_answer_goes_into_a_pipe_as_it_is(box):
+    box.script(Say("before\x1b[2Jafter"))
+    assert box.mini("-p", "hi")[1] == "before\x1b[2Jafter\n"
 
 
 def test_continue_session_and_list(box):

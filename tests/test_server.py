@@ -171,6 +171,14 @@ def test_no_event_follows_an_unwatch(box):
     assert len(wire.events("run_end")) == 1
 
 
+def test_events_go_to_the_watcher_whichever_presentation_it_names(box):
+    named = box.attach()
+    watcher = box.attach(named.session)
+    watcher.call("lane.start", watcher.call("lane.watch", named.id)["subscriptionId"])
+    watcher.call("lane.prompt", "hi")
+    assert len(watcher.events("run_end")) == 2
+
+
 def test_events_wait_between_watch_and_start(box):
     wire = box.attach()
     held = wire.call("lane.watch", wire.id)["subscriptionId"]
