@@ -230,7 +230,8 @@ class Pane:
 
     def __init__(self, box, line, env):
         self._tmux, self._env = ["tmux", "-u", "-f", os.devnull, "-S", f"{box.root}/tmux{len(box.panes)}"], env
-        self.tmux("new", "-d", "-x", 90, "-y", 28, "-c", box.cwd, "PS1='$ ' sh -i", ";", "set", "escape-time", 0)
+        shell = ["env", "PS1=$ ", "sh", "-i"]  # As one word it would go through the account's login shell, if any.
+        self.tmux("new", "-d", "-x", 90, "-y", 28, "-c", box.cwd, *shell, ";", "set", "escape-time", 0)
         self.type(line, "Enter")
 
     def tmux(self, *words, stdin=None):
