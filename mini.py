@@ -165,9 +165,14 @@ def read_piped_input() -> str:
             mentioned = True
         piece = os.read(0, 1 << 20)
         if not piece:
-            return proto.decode_text(bytes(data), "stdin")
+            break
         data += piece
-    raise Failure("The piped input is over 16 MiB. Save it to a file, and name the file in the prompt.")
+    if len(data) > MAX_PIPED_BYTES:
+        raise Failure("The piped input is over 16 MiB. Save it to a file, and name the file in the prompt.")
+    text = proto.decode_text(bytes(data), "stdin")
+    if "\ufffd" in text:
+        print("mini: stdin is not valid text, so the model gets \ufffd for some of its characters.", file=sys.stderr)
+    return text
 
 
 class PrintMode:

@@ -41,8 +41,7 @@ The appendices are An errand, Reading a lane, The connection, Tasks, The loop, V
 and Surroundings.
 """
 
-from __future__ import annotations
-
+# Annotations are not postponed here: `typing` would compile each field's text, at every start of every role.
 import functools
 import heapq
 import json
@@ -50,7 +49,6 @@ import os
 import re
 import resource
 import selectors
-import socket
 import time
 import types
 import typing
@@ -58,7 +56,22 @@ import zlib
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import chdir, suppress
-from typing import Any, Generic, Literal, NamedTuple, NoReturn, NotRequired, Protocol, TypedDict, TypeVar, cast
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    NoReturn,
+    NotRequired,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    cast,
+)
+
+if TYPE_CHECKING:  # A worker has pipes, and starts sooner without this.
+    import socket
 
 PROTOCOL = 1
 
@@ -197,6 +210,9 @@ class UserMessage(TypedDict):
     shell: NotRequired[ShellResult]  # Not a prompt but a command that the user ran, which `content` describes.
 
 
+StopReason = Literal["pending", "stop", "toolUse", "length", "error", "aborted"]
+
+
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: list[ReplyBlock]
@@ -227,7 +243,6 @@ class ToolResultMessage(TypedDict):
     details: NotRequired[ToolDetails]
 
 
-StopReason = Literal["pending", "stop", "toolUse", "length", "error", "aborted"]
 Message = UserMessage | AssistantMessage | ToolResultMessage
 
 
@@ -919,7 +934,7 @@ class Peer:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: "Loop",
         ends: tuple[int, int],
         name: str,
         *,
@@ -1099,7 +1114,7 @@ class Client:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: "Loop",
         start_server: Callable[[], object],
         session_id: str | None = None,
         options: AttachOptions | None = None,
@@ -1588,7 +1603,7 @@ class Connection:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: "Loop",
         ends: tuple[int, int],
         on_line: Callable[[bytes], None],
         on_close: Callable[[str], None],
@@ -1669,14 +1684,16 @@ class Connection:
             self._loop.watch(self._writer, self._flush, selectors.EVENT_WRITE)
 
 
-def ends_of(connected: socket.socket) -> tuple[int, int]:
+def ends_of(connected: "socket.socket") -> tuple[int, int]:
     """Take a socket over, as a descriptor to read and one to write."""
     writer = os.dup(connected.fileno())
     return connected.detach(), writer
 
 
-async def connect(loop: Loop, start_server: Callable[[], object]) -> tuple[int, int]:
+async def connect(loop: "Loop", start_server: Callable[[], object]) -> tuple[int, int]:
     """Connect to the server of this process's surroundings, starting one if none listens."""
+    import socket
+
     check_state_folder()
     path = socket_path()
     deadline = loop.time() + SERVER_WAIT_S
@@ -1744,7 +1761,7 @@ class Future(Generic[T]):
         while self.waiters:
             self.waiters.pop(0)()
 
-    def __await__(self) -> Generator[Future[T], None, T]:
+    def __await__(self) -> Generator["Future[T]", None, T]:
         if not self.done:
             yield self
         return self.result()
@@ -1804,7 +1821,7 @@ class Timer:
         self.due = due
         self.callback: Callable[[], object] | None = callback
 
-    def __lt__(self, other: Timer) -> bool:
+    def __lt__(self, other: "Timer") -> bool:
         return self.due < other.due
 
     def cancel(self) -> None:

@@ -2588,7 +2588,8 @@ class Menu(Dialog[T]):
                 pieces.append(Piece(one_row, choice.label, CYAN | BOLD, "› ", CYAN, choice.note))
             else:
                 pieces.append(Piece(one_row, choice.label, PLAIN, "  ", CYAN, choice.note))
-        widest = max((width_of(piece.text) + width_of(piece.note) for piece in pieces), default=0)
+        sizes = [(width_of(piece.text), width_of(piece.note)) for piece in pieces]
+        widest = max((max(label, note) + note for label, note in sizes), default=0)  # A note gets half at most.
         return rows_of(pieces, min(width, max(MENU_MIN_WIDTH, widest + 10)))
 
     def _matches(self) -> Sequence[Choice[T]]:

@@ -22,7 +22,6 @@ import json
 import os
 import re
 import signal
-import socket
 import stat
 import sys
 import time
@@ -145,6 +144,7 @@ from mini_proto import (
 
 if TYPE_CHECKING:  # These are slow to load, so each is imported where it is first needed.
     import http.client
+    import socket
     import ssl
     import subprocess
     import urllib.request
@@ -502,8 +502,9 @@ class Lane:
         """Join a record to those before it, in case a line between them was lost. False if that cannot be done."""
         if record["type"] == "navigation_end":
             return record["tipId"] is None or record["tipId"] in self.entries
-        if record["type"] == "run_end" and record["status"] == "completed":  # Without its answer, a run is not over.
-            return record["tipId"] is None or record["tipId"] in self.entries
+        if record["type"] == "run_end" and record["tipId"] and record["tipId"] not in self.entries:
+            record["status"] = "failed"
+            record["error"] = {"message": "The end of this run is missing from the journal. Send a prompt to go on."}
         if record["type"] != "entry_added":
             return True
         entry = record["entry"]
@@ -4499,16 +4500,24 @@ class Http:
         self._idle: defaultdict[str, list[Link]] = defaultdict(list)
 
     def open_ahead(self, fetch: Fetch) -> None:
-        idle = self._idle[fetch.origin]
-        if not idle:
-            link = Link()
-            idle.append(link)
+        if fetch.origin not in self._idle:
+            link = self._new_link(fetch)
+            self._idle[fetch.origin].append(link)
             self._loop.in_thread(lambda: link.open_ahead(fetch))
+
+    def _new_link(self, fetch: Fetch) -> Link:
+        """The first has to load the authorities and urllib. Both are slow, so they load side by side."""
+        link = Link()
+        if fetch.url.startswith("https:"):
+            self._loop.in_thread(link.authorities)
+        import urllib.request  # noqa: F401
+
+        return link
 
     async def stream(self, fetch: Fetch, consume: Callable[[bytes], bool], end_marker: bytes | None = None) -> None:
         """Give the body to `consume`, until it ends or `consume` returns true."""
         idle = self._idle[fetch.origin]
-        link = idle.pop() if idle else Link()
+        link = idle.pop() if idle else self._new_link(fetch)
         inbox = Inbox(self._loop, consume, end_marker)
         fetched = self._loop.in_thread(lambda: link.perform(fetch, inbox.put))
         fetched.waiters.append(inbox.close)
@@ -4583,16 +4592,20 @@ class Link:
 
     def __init__(self) -> None:
         import threading
-        import urllib.request  # noqa: F401 (on the loop, so that two threads never import the same modules at once)
 
         self._in_use = threading.Lock()  # A request may come while the connection is still being opened ahead.
+        self._loading = threading.Lock()
         self._connection: http.client.HTTPConnection | None = None
         self._handle: socket.socket | None = None
         self._proxy = ""
         self._hung_up = False
 
+    def authorities(self) -> ssl.SSLContext:
+        with self._loading:
+            return tls_context()
+
     def open_ahead(self, fetch: Fetch) -> None:
-        with self._in_use, suppress(OSError, ValueError):
+        with self._in_use, suppress(OSError, ValueError):  # The request will meet the same trouble, and explain it.
             if not self._connection:
                 through_urllib(fetch, self._connect)
 
@@ -4609,6 +4622,8 @@ class Link:
 
     def hang_up(self) -> None:
         """Wakes the thread, wherever it waits."""
+        import socket
+
         self._hung_up = True
         handle = self._handle
         if handle:
@@ -4658,24 +4673,26 @@ class Link:
         return connection.getresponse()
 
     def _connect(self, request: urllib.request.Request) -> http.client.HTTPConnection:
+        """TLS is added last, and not by HTTPSConnection, so that the authorities can load during the first trip."""
         import http.client
         import urllib.parse
 
         wanted = urllib.parse.urlsplit(request.full_url)
+        first_hop = urllib.parse.urlsplit(f"//{request.host}")
         self._proxy = request.host if request.host != wanted.netloc else ""
+        usual_port = 443 if request.type == "https" else 80
         timeout = min(request.timeout or CONNECT_TIMEOUT_S, CONNECT_TIMEOUT_S)
-        connection = http.client.HTTPConnection(request.host, timeout=timeout)
-        if request.type == "https":
-            connection = http.client.HTTPSConnection(request.host, timeout=timeout, context=tls_context())
+        connection = http.client.HTTPConnection(first_hop.hostname or "", first_hop.port or usual_port, timeout)
+        connection.auto_open = False  # It would connect again with no TLS.
+        destination = first_hop
         if is_tunnelled(request):
             login = present({"Proxy-Authorization": request.get_header("Proxy-authorization")})
-            connection.set_tunnel(wanted.netloc, headers=login)
+            connection.set_tunnel(wanted.hostname or "", wanted.port or usual_port, login)
+            destination = wanted
         connection.connect()
-        self._handle = socket.socket(fileno=os.dup(connection.sock.fileno()))  # To close a response could block.
-        self._handle.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in DEAD_LINK_OPTIONS.items():
-            with suppress(AttributeError, OSError):
-                self._handle.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        self._handle = handle_on(connection.sock)
+        if request.type == "https":
+            connection.sock = self.authorities().wrap_socket(connection.sock, server_hostname=destination.hostname)
         self._connection = connection
         return connection
 
@@ -4685,6 +4702,18 @@ class Link:
                 closable.close()
         self._connection = None
         self._handle = None
+
+
+def handle_on(connected: socket.socket) -> socket.socket:
+    """A second one, to hang up with: TLS takes the first over, and to close a response could block."""
+    import socket
+
+    handle = connected.dup()
+    handle.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in DEAD_LINK_OPTIONS.items():
+        with suppress(AttributeError, OSError):
+            handle.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return handle
 
 
 def is_tunnelled(request: urllib.request.Request) -> bool:
@@ -5540,6 +5569,8 @@ class Callback:
     """The page on loopback that the browser is sent back to. Its random path keeps other pages from calling it."""
 
     def __init__(self, loop: Loop, on_code: Callable[[str], None]) -> None:
+        import socket
+
         self._loop = loop
         self._on_code = on_code
         self._path = f"/{new_id()}{new_id()}"

@@ -9,7 +9,7 @@ import subprocess
 from contextlib import closing
 
 import pytest
-from harness import KEY, PROJECT, SHORT_SLEEPS, Pty, eventually, output_of, worker_after
+from harness import KEY, PATIENCE_S, PROJECT, SHORT_SLEEPS, Pty, eventually, output_of, worker_after
 from scripted import Say, error, use
 
 
@@ -28,6 +28,13 @@ def test_an_answer_cannot_drive_the_terminal_that_it_is_printed_on(box):
 def test_an_answer_goes_into_a_pipe_as_it_is(box):
     box.script(Say("before\x1b[2Jafter"))
     assert box.mini("-p", "hi")[1] == "before\x1b[2Jafter\n"
+
+
+def test_piped_input_that_is_not_valid_text_is_mentioned(box):
+    (box.root / "piped").write_bytes("café".encode("cp1252"))
+    with open(box.root / "piped") as piped:
+        _, err = box.start("-p", "go", stdin=piped).communicate(timeout=PATIENCE_S)
+    assert "stdin is not valid text" in err
 
 
 def test_continue_session_and_list(box):
@@ -135,7 +142,7 @@ def test_a_mistake_gets_one_line(box, flags, status, complaint):
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
-        ('{"providers": {\n  "a": {,}}}', "line 2, column 9"),
+        ('{"providers": {\n  "a": {:}}}', "line 2, column 9"),
         ('{"providers": {"a": {"models": [{"id": "m", "contextWindow": "8k"}]}}}', "a.models[0].contextWindow"),
         ('{"providers": {"a": {"api": "smoke", "models": [{"id": "m"}]}}}', "'smoke' is not one of"),
         ('{"providers": {"a": {"models": [{"id": "m"}]}}}', "needs a baseUrl"),
@@ -166,7 +173,7 @@ def test_a_state_folder_that_cannot_be_made(box):
     [(Say("half", ending="length"), "half\n", "cut short"), (Say(), "", "empty"), (error(400, "nope"), "", "nope")],
 )
 def test_an_incomplete_answer_exits_1(box, reply, out, complaint):
-    box.script(reply)
+    box.script(reply, reply)
     code, printed, err = box.mini("-p", "hi")
     assert (code, printed) == (1, out) and complaint in err
 
