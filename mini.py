@@ -49,7 +49,7 @@ try:
 except KeyboardInterrupt:
     sys.exit(130)
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # --- Starting the roles ---
 # This process is always a presentation, unless it is told to be the server. Its client starts a server whenever it

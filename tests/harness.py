@@ -326,21 +326,34 @@ class Box:
     def providers(self, **providers):
         (self.state / "models.json").write_text(json.dumps({"providers": providers}))
 
-    def set_constants(self, **constants):
-        """From now on run a copy of mini with these values, in every role, so that no test waits long."""
+    def own_copy(self):
+        """From now on run a copy of mini, in every role. Returns its folder, for the test to change."""
         copy = self.root / "copy"
-        copy.mkdir()
+        if not copy.exists():
+            copy.mkdir()
+            for path in PROJECT.glob("mini*.py"):
+                shutil.copy(path, copy)
+        self.command[-1] = str(copy / "mini.py")
+        return copy
+
+    def change_source(self, module, old, new):
+        path = self.own_copy() / module
+        source = path.read_text()
+        assert source.count(old) == 1, f"{module} has {old!r} {source.count(old)} times"
+        path.write_text(source.replace(old, new))
+
+    def set_constants(self, **constants):
+        """So that no test waits long."""
         missing = set(constants)
-        for path in PROJECT.glob("mini*.py"):
+        for path in self.own_copy().glob("*.py"):
             source = path.read_text()
             for name, value in constants.items():
                 source, count = re.subn(rf"(?m)^{name} = (\(\n[^)]*\)|.*)", f"{name} = {value!r}", source)
                 if count:
                     missing.discard(name)
-            (copy / path.name).write_text(source)
+            path.write_text(source)
         assert not missing, f"mini has no constants {missing}"
-        compileall.compile_dir(copy, quiet=1)  # Or a slow first start might pass for silence.
-        self.command[-1] = str(copy / "mini.py")
+        compileall.compile_dir(self.own_copy(), quiet=1)  # Or a slow first start might pass for silence.
 
     def script(self, *replies):
         self.model.script += replies
