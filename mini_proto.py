@@ -41,7 +41,7 @@ The appendices are An errand, Reading a lane, The connection, Tasks, The loop, V
 and Surroundings.
 """
 
-# Annotations are not postponed here: `typing` would compile each field's text, at every start of every role.
+# Annotations are not postponed here, nor in the server or the worker: `typing` would compile them at every start.
 import functools
 import heapq
 import json
@@ -651,7 +651,7 @@ SessionsEvent = WorkerLost | EventsLost | Notice
 class SessionsApi(Protocol):
     """The server provides it."""
 
-    async def list(self, cwd: str | None = None) -> list[SessionInfo]: ...
+    async def list(self, cwd: str | None = None) -> "list[SessionInfo]": ...  # Unquoted, 3.14 finds this method.
     async def attach(
         self, session_id: str | None, cwd: str, presentation_id: str, options: AttachOptions | None = None
     ) -> str: ...

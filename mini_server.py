@@ -6,8 +6,6 @@ another server, which starts new workers, which read their journals.
 The lesson is Routing and Workers. The appendices are Stored sessions, Marks, The election, and Starting.
 """
 
-from __future__ import annotations
-
 import fcntl
 import gc
 import os
@@ -16,12 +14,11 @@ import resource
 import signal
 import socket
 import stat
-import subprocess
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from mini_proto import (
     MAX_NAME_LENGTH,
@@ -51,6 +48,9 @@ from mini_proto import (
     state_path,
     validate,
 )
+
+if TYPE_CHECKING:  # Only the server needs it, and every presentation that forks one loads this module.
+    import subprocess
 
 # --- Routing ---
 # A presentation has one connection, and reaches every service through it. The server provides `sessions` itself. Its
@@ -84,7 +84,7 @@ class Catalog:
 class Presentation(Catalog):
     """One connection to the socket. It owns that connection's `sessions` service, and its route to a worker."""
 
-    def __init__(self, loop: Loop, ends: tuple[int, int], workers: Workers) -> None:
+    def __init__(self, loop: Loop, ends: tuple[int, int], workers: "Workers") -> None:
         self.id = ""
         self.options: AttachOptions = {}
         self.peer = Peer(loop, ends, "presentation", forward=self._forward)
@@ -174,12 +174,12 @@ class Presentation(Catalog):
         while not worker.has_screen():
             await worker.gained_presentation.wait()
 
-    def _attached_worker(self) -> Worker:
+    def _attached_worker(self) -> "Worker":
         if not self._worker:
             raise Failure("No worker is attached (call sessions.attach).")
         return self._worker
 
-    def leave(self, next_worker: Worker | None = None) -> None:
+    def leave(self, next_worker: "Worker | None" = None) -> None:
         """A worker ends with its last presentation. If a run was open, the next worker takes it up."""
         worker = self._worker
         if not worker:
@@ -348,8 +348,10 @@ class Workers:
         return None
 
 
-def start_process(command: list[str], options: AttachOptions) -> tuple[subprocess.Popen[bytes], tuple[int, int]]:
+def start_process(command: list[str], options: AttachOptions) -> "tuple[subprocess.Popen[bytes], tuple[int, int]]":
     """Start a worker as its presentation would have. Returns it, and the pipes from it and to it."""
+    import subprocess
+
     try:
         with open(open_log(), "wb") as log:
             process = subprocess.Popen(
@@ -692,6 +694,8 @@ def serve(office: Office, worker_command: list[str]) -> None:
     os.chdir("/")
     loop = Loop()
     office.listener.listen(socket.SOMAXCONN)  # Again, so that a client asking who listens is told of this process.
+    import subprocess  # noqa: F401 (now, while the first presentation is still connecting)
+
     server = Server(loop, office.listener, worker_command)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         loop.on_signal(number, lambda: server.retired.resolve(None))
