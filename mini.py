@@ -140,6 +140,8 @@ def tracer(path: str) -> proto.Trace:
     return trace
 
 
+# The lesson ends here.
+
 # --- Print mode ---
 
 MAX_PIPED_BYTES = 16 << 20

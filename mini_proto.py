@@ -26,8 +26,8 @@ them, so a crash changes none: the last column is all that recovery means.
 
     state     event                         next      a new worker that finds this state
     --------  ----------------------------  --------  -----------------------------------------------
-    idle      run_start, compaction_start,  open      starts a run, if input is queued
-              shell_start
+    idle      run_start, shell_start,       open      starts a run if input is queued, unless the last
+              a manual compaction_start               run failed
     idle      navigation_end                idle
     open      entry_added                   open      takes the next step, and repeats no side effect
     open      operation_abort               aborting
@@ -35,6 +35,9 @@ them, so a crash changes none: the last column is all that recovery means.
               shell_end
     aborting  entry_added                   aborting  gives each call a result, and ends the operation
     aborting  the same three ends           idle
+
+The code waits with `async def`, but over a small Future, Task and Loop of its own. For the lesson it is enough to know
+that a Future is a result to come, a Task runs one coroutine, and a Signal wakes all who wait each time it fires.
 
 The lesson is Frames, State, Events, Services, The reducer, The peer and The client.
 The appendices are An errand, Reading a lane, The connection, Tasks, The loop, Validation, Text, The state folder
@@ -913,6 +916,15 @@ def add_delta(content: list[ReplyBlock], event: MessageDelta) -> None:
         block["thinking"] += event["delta"]
 
 
+def is_stalled(lane: LaneState) -> bool:
+    """Whether the lane is idle after a failed run. What is queued then waits to be taken back; it starts nothing."""
+    if lane["operation"]:
+        return False
+    result = lane.get("lastResult")
+    run_failed = result is not None and result["kind"] == "run" and result["status"] == "failed"
+    return run_failed or lane["faulted"]
+
+
 # --- The peer ---
 # Each end of a connection is a Peer, and both ends are alike. Its one rule is to answer what it provides and pass on
 # the rest, which is all that makes the server a router. A call's handler is a task. A `cancel` frame or a closed
@@ -1190,7 +1202,7 @@ class Client:
         finally:
             self.connected = False
             peer.close()
-        self._remember_if_unused()
+        self._prepare_to_attach_again()
         for observer in list(self.observers):
             observer.on_lost()
         return reason
@@ -1285,7 +1297,7 @@ class Client:
                 return
         await self._watch()
 
-    def _remember_if_unused(self) -> None:
+    def _prepare_to_attach_again(self) -> None:
         """A session has no journal until its first input. If its worker is lost before that, it is made again."""
         if not self._snapshot or self._snapshot["sessionId"] != self.session_id:
             return
@@ -1465,15 +1477,6 @@ class Errand(Observer):
 
 CHARACTERS_PER_TOKEN = 4
 IMAGE_TOKENS = 1500
-
-
-def is_stalled(lane: LaneState) -> bool:
-    """Whether the lane is idle after a failed run. What is queued then waits to be taken back; it starts nothing."""
-    if lane["operation"]:
-        return False
-    result = lane.get("lastResult")
-    run_failed = result is not None and result["kind"] == "run" and result["status"] == "failed"
-    return run_failed or lane["faulted"]
 
 
 def text_of(message: Message | PartialResult) -> str:

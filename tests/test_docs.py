@@ -96,6 +96,7 @@ def test_the_small_worker_serves_the_real_server_terminal_and_print_mode(box):
         terminal.until("HELLO THERE")
         wire = box.attach(join=True)
         assert proto.validator(proto.Snapshot)(wire.first_snapshot) == ""
+        assert len(wire.call("lane.branch")) == 2
         assert box.mini("--session", wire.session, "-p", "again") == (0, "AGAIN\n", "")
     finally:
         terminal.close()

@@ -12,7 +12,7 @@ import sys
 from contextlib import suppress
 
 import pytest
-from harness import LINUX, PATIENCE_S, Pty, eventually, output_of, python_after, running, worker_after
+from harness import LINUX, PATIENCE_S, PROJECT, Pty, eventually, output_of, python_after, running, worker_after
 from scripted import Model, use
 
 NOBODY = 65534
@@ -321,15 +321,17 @@ def test_a_state_folder_of_ones_own_needs_no_home(box):
     assert box.mini("-p", "hi", inside=nowhere, MINI_HOME=str(box.state)) == (0, "done\n", "")
 
 
-def test_a_sandbox_needs_only_the_keys_and_the_models(box):
-    own = box.root / "sandboxed"
-    own.mkdir()
-    (box.state / "auth.json").write_text("{}")
-    words = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", "--tmpfs", box.state, "--bind", own, own]
-    for name in ("auth.json", "models.json"):
-        words += ["--ro-bind", box.state / name, own / name]
-    box.connect()
-    assert printed_by(box, f"ls {box.state}; echo seen", inside=available(words), MINI_HOME=str(own)) == "seen"
+def test_the_manuals_sandbox_can_write_to_the_project_and_sees_no_other_session(box):
+    available(
+        ["bwrap", "--ro-bind", "/", "/", "--proc", "/proc", "--unshare-pid", "/usr/bin/python3", "-c", "import tomllib"]
+    )
+    recipe = re.search(r"(?s)boxed_mini\(\).*?\n}", (PROJECT / "docs" / "usage.md").read_text())[0]
+    box.mini("-p", "outside")
+    box.script(use("bash", command="touch inside ../outside; find ~/.mini -name '*.jsonl' | wc -l"))
+    box.command = ["sh", "-c", f'{recipe}\nboxed_mini "$@"', "sh"]
+    assert box.mini("-p", "go", MINI=str(PROJECT))[:2] == (0, "done\n")
+    assert box.model.requests[-1].body["messages"][-1]["content"] == "1"
+    assert [(box.cwd / "inside").exists(), (box.root / "outside").exists()] == [True, False]
 
 
 # --- Any box ---

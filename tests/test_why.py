@@ -1,5 +1,6 @@
 """The manual's "Why it is so". Each test takes one part of the design away, and shows what breaks."""
 
+import asyncio
 import sys
 import threading
 
@@ -38,6 +39,38 @@ def test_a_snapshot_and_a_subscription_that_are_taken_apart_miss_an_event_or_dou
     for payload in wire.payloads("lane"):
         reduce(replica, payload["event"])
     assert [entry["message"]["role"] for entry in replica["transcript"]] == ["user"] + ["assistant"] * answers
+
+
+@pytest.mark.parametrize(("is_held", "level"), [(False, "off"), (True, "low")])
+def test_an_event_that_is_not_held_overtakes_the_snapshot_in_a_client_with_promises(box, is_held, level):
+    if not is_held:
+        box.change_source("mini_worker.py", "held=self._unheard", "held=None")
+    other = box.attach()
+    wire = box.connect()
+    wire.call("sessions.attach", other.session, str(box.cwd), wire.id)
+    watch = wire.finish(wire.start("lane.watch", wire.id))["id"]
+    other.call("lane.setThinkingLevel", "low")
+    wire.call("sessions.list")  # All that has come by now counts as one read.
+    replicas = {}
+
+    def read(promise):
+        while wire.frames:
+            frame = wire.frames.pop(0)
+            if frame.get("id") == watch:
+                promise.set_result(frame["result"])
+            elif frame.get("service") == "lane" and frame["payload"]["subscriptionId"] in replicas:
+                reduce(replicas[frame["payload"]["subscriptionId"]], frame["payload"]["event"])
+
+    async def client():
+        promise = asyncio.Future()
+        asyncio.get_running_loop().call_soon(read, promise)
+        opened = await promise
+        replicas[opened["subscriptionId"]] = opened["snapshot"]["lane"]
+        wire.call("lane.start", opened["subscriptionId"])
+        read(promise)
+
+    asyncio.run(client())
+    assert [replica["configuration"]["thinkingLevel"] for replica in replicas.values()] == [level]
 
 
 @pytest.mark.parametrize("one_way", [True, False])

@@ -1,7 +1,7 @@
 """Makes the reducer's test vectors from real sessions: `python tests/vectors.py > docs/vectors.json`.
 
 Each is a worker's snapshot, the events that it then sent, and its next snapshot. So what a vector expects does not
-come from the presentation's reducer, except in the last three, which no second snapshot could give.
+come from a replica. The last few stop where no snapshot can be taken, and are made with `reduce`.
 """
 
 import copy
@@ -60,7 +60,8 @@ def gated(gate, reply):
 
 def streaming_and_abort(box, recorder):
     wire = recorder.open()
-    box.script(Say(["It ", "is ", "so."], [("write", {"path": "f"})], thinking="Hm.", pace=0.08, ending="hang"))
+    pieces = ["<think>Let ", "me ", "see.</think>", "It ", "is ", "so."]
+    box.script(Say(pieces, [("write", {"path": "f"})], pace=0.08, ending="hang"))
     wire.call("lane.steer", "think")
     recorder.cut("a message streams", after="call_progress")
     wire.call("lane.followUp", "later", "later")
@@ -147,17 +148,41 @@ def resumption_and_fault(box, recorder):
     recorder.cut("the next operation clears a fault", after="run_end", count=2)
 
 
+def between_snapshots(recorder):
+    state = {vector["name"]: vector["state"] for vector in recorder.vectors}
+    event = {each["type"]: each for vector in recorder.vectors for each in vector["events"]}
+    idle = state["the next operation clears a fault"]
+    streaming = state["input is queued and taken back"]
+    (steering,) = streaming["queues"]
+    follow_up = steering | {"entryId": "later", "kind": "followUp"}
+    queued = streaming | {"queues": [follow_up, steering]}
+    entry = {"type": "message", "id": steering["entryId"], "parentId": queued["tipId"], "timestamp": 0}
+    abort = event["operation_abort"] | {"queues": [follow_up]}
+    interleaved = [
+        {"type": "message_delta", "index": 3, "block": {"type": "toolCall", "id": "c", "name": "ls", "arguments": {}}},
+        {"type": "message_delta", "index": 0, "delta": " More thought."},
+        {"type": "message_delta", "index": 1, "delta": " More text."},
+        {"type": "call_progress", "index": 2, "received": 500},
+    ]
+    names = ("message_start", "tool_start", "retry_scheduled", "run_end")
+    stray = [abort, event["compaction_start"] | {"reason": "threshold"}, *(event[name] for name in names)]
+    delivery = {"type": "entry_added", "entry": entry | {"message": steering["message"]}}
+    recorder.derive("a delta goes to the block that it names", streaming, interleaved)
+    recorder.derive("input leaves the queue by its id", queued, [delivery])
+    recorder.derive("an abort keeps only what it names", queued, [abort])
+    recorder.derive("an operation's events do nothing to an idle lane", idle, stray)
+    recorder.derive("the tip moves", idle, recorder.wire.events("navigation_end"))
+    recorder.derive("a new worker takes the run up", state["a run compacts"], [{"type": "run_resume"}])
+    recorder.derive("an unknown event changes nothing", idle, [{"type": "from_the_future"}])
+
+
 def record(box):
     recorder = Recorder(box)
     scenes = (streaming_and_abort, tool_and_steering, retry_and_failure, settings_and_shell, compactions)
     for scene in (*scenes, resumption_and_fault):
         scene(box, recorder)
-    idle = recorder.vectors[-1]["state"]
     recorder.wire.call("lane.navigate", None)
-    compacting = next(vector["state"] for vector in recorder.vectors if vector["name"] == "a run compacts")
-    recorder.derive("the tip moves", idle, recorder.wire.events("navigation_end"))
-    recorder.derive("a new worker takes the run up", compacting, [{"type": "run_resume", "lane": "main"}])
-    recorder.derive("an unknown event changes nothing", idle, [{"type": "from_the_future", "lane": "main"}])
+    between_snapshots(recorder)
     return recorder
 
 
