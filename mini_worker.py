@@ -3283,7 +3283,10 @@ class Asker:
                 compact = None
                 if compacted:
                     continue
-            lessons = lessons or plainer_history(target.lessons, request, error)
+            if not lessons:  # The options that were given up on the way here were not the cause.
+                known = lessons_before.get(target.key, Lessons())
+                lessons = plainer_history(target.lessons._replace(refused=known.refused), request, error)
+            lessons = lessons or shorter_answer(target, request, error)
             if not lessons:
                 self._lessons = lessons_before  # None of what was tried was the cause.
                 raise error
@@ -3419,7 +3422,10 @@ def total_of(one: Usage, other: Usage) -> Usage:
 
 DEFAULT_OUTPUT_LIMIT = 32_000
 LEAST_HALVED_LIMIT = 4096
+LAST_RESORT_LIMIT = 1024
 LEAST_OUTPUT_LIMIT = 16  # The Responses API takes no less.
+
+NAMES_LIMIT = r"max(imum)?.?(completion.?|output.?|new.?)?tokens|can only afford"
 
 # Each option, and the words by which a refusal names it. The first that a request held is blamed.
 OPTIONS = {
@@ -3430,12 +3436,9 @@ OPTIONS = {
     "summary": r"reasoning\.summary|reasoning summar|thinking\.(adaptive\.)?display",
     "sealed reasoning": r"encrypted.content|\Winclude['\"]",
     "thinking kind": r"adaptive|budget_tokens|thinking(\.type|['\":])|support thinking",
-    "effort": r"effort|output_config|support thinking|\breasoning\b",
-    "max_tokens": r"\bmax_tokens",
-    "max_completion_tokens": r"max_completion_tokens",
-    "max_output_tokens": r"max_output_tokens",
+    "effort": r"effort|output_config|(?<![\w-])(think(ing)?|reasoning|xhigh)\b",  # Not in a model's name.
+    "limit": NAMES_LIMIT,  # A gateway's refusal has the name that the server behind it uses.
 }
-NAMES_LIMIT = r"max.?(completion.?|output.?|new.?)?tokens|can only afford"
 NAMES_OLD_THINKING = (
     r"thinking.{0,3} block|invalid.{0,3}(signature|encrypted)|different conversation|reasoning. item|type .reasoning"
 )
@@ -3516,6 +3519,16 @@ def another_form(target: Target, request: Request, error: ModelError) -> Lessons
     if error.mentions(NAMES_LIMIT) and target.api == MESSAGES and limit > LEAST_HALVED_LIMIT:  # It cannot go without.
         return lessons._replace(output_limit=max(LEAST_HALVED_LIMIT, limit // 2))
     return None
+
+
+def shorter_answer(target: Target, request: Request, error: ModelError) -> Lessons | None:
+    """For a window, or a minute's allowance, so small that the usual limit leaves no room for a compacted prompt."""
+    limit = target.output_limit(request)
+    if error.kind != "overflow" or limit <= LAST_RESORT_LIMIT:
+        return None
+    if request.is_one_off and request.estimate > limit:  # A summary can be asked for with less instead.
+        return None
+    return target.lessons._replace(output_limit=max(LAST_RESORT_LIMIT, min(limit, LEAST_HALVED_LIMIT) // 2))
 
 
 def limits_named(error: ModelError) -> list[int]:
@@ -3927,10 +3940,9 @@ def chat_body(target: Target, request: Request, history: list[Json]) -> Json:
     needs_marker = target.quirks.get("cache_claude") and "claude" in target.id
     if needs_marker and not request.is_one_off and target.choose("cache"):
         body["cache_control"] = CACHED
-    if target.choose("max_tokens"):
-        body["max_tokens"] = target.output_limit(request)
-    elif target.choose("max_completion_tokens"):
-        body["max_completion_tokens"] = target.output_limit(request)
+    limit_field = target.choose("limit", "max_tokens", "max_completion_tokens")
+    if limit_field:
+        body[limit_field] = target.output_limit(request)
     effort = target.effort()
     if effort and target.quirks.get("nested_effort"):
         body["reasoning"] = {"effort": effort}
@@ -4204,7 +4216,7 @@ def responses_body(target: Target, request: Request, history: list[Json]) -> Jso
     effort = target.effort()
     if effort:
         body["reasoning"] = present({"effort": effort, "summary": target.choose("summary", "auto")})
-    if target.choose("max_output_tokens"):
+    if target.choose("limit"):
         body["max_output_tokens"] = max(LEAST_OUTPUT_LIMIT, target.output_limit(request))
     if target.quirks.get("cache_key") and not request.is_one_off and target.choose("cache key"):
         body["prompt_cache_key"] = target.session_id
@@ -4326,11 +4338,12 @@ MAX_RETRY_AFTER_S = 600  # A longer wait is a quota in all but name.
 SECONDS_IN = {"ms": 0.001, "mil": 0.001, "s": 1, "m": 60, "h": 3600}
 
 OVERFLOW = (
-    r"prompt (is )?too long|request_too_large|context_length_exceeded|exceeds the (available )?context"
-    r"|maximum (context|prompt) length|input token count.*exceeds|reduce the length of the messages"
-    r"|(greater|longer) than the (model's |maximum )?(context|model) length|exceeds? (the )?context (limit|size)"
-    r"|context (size|length|window) (has been )?exceed|context (the )?overflow|input is too long|model token limit"
-    r"|prompt token count.*exceeds|range of input length|all messages is too long|maximum allowed input length"
+    r"prompt (is )?too long|request_too_large|exceeds the (available )?context"
+    r"|maximum (context|prompt) length|(input|prompt) token count.*exceed|reduce the length of the messages"
+    r"|(greater|longer) than the (model's |maximum )?(context|model) length|exceed.{0,30}context.(limit|size|window)"
+    r"|context.(size|length|window).(has been )?exceed|context (the )?overflow|input is too long|model token limit"
+    r"|range of input length|all messages is too long|maximum (allowed )?input length|input length.{0,30}exceed"
+    r"|inputs. (tokens \+|must have less)|tokens in request more than"
     r"|prompt exceeds max length|request too large"  # The last is above a minute's allowance, which no wait mends.
 )
 OUT_OF_CREDIT = r"insufficient_quota|enforced_spend_limit_reached|limit: 0\b|credit balance is too low"

@@ -44,6 +44,10 @@ def thinking_session(box, api, level="xhigh"):
         (CHAT, '"max_tokens"', "'max_tokens' is not supported. Use 'max_completion_tokens'.", "max_completion_tokens"),
         (CHAT, "xhigh", "reasoning_effort must be one of low, medium, high", '"reasoning_effort":"high"'),
         (CHAT, "reasoning_effort", '"m" does not support thinking', '"max_tokens"'),
+        (CHAT, "xhigh", "there is no level xhigh", '"reasoning_effort":"high"'),
+        (CHAT, "reasoning_effort", "That thinking level is not available.", '"max_tokens"'),
+        (CHAT, "_tokens", "maxOutputTokens is out of range for m-thinking", "xhigh"),
+        (RESPONSES, "_tokens", "Ask for a lower maximum tokens value.", "xhigh"),
         (MESSAGES, "adaptive", "adaptive thinking is not supported on this model", "budget_tokens"),
         (MESSAGES, '"thinking"', "thinking: Extra inputs are not permitted", "cache_control"),
         (MESSAGES, "xhigh", "This model does not support effort level 'xhigh'.", '"effort":"high"'),
@@ -92,6 +96,15 @@ def test_what_did_not_help_is_not_remembered(box):
     assert box.model.requests[-1].body["reasoning_effort"] == "high"
 
 
+def test_an_option_that_was_blamed_in_vain_comes_back_once_the_cause_is_found(box):
+    wire = thinking_session(box, CHAT, "high")
+    box.script(Say("one", thinking="hm"))
+    wire.call("lane.prompt", "one")
+    refuse_while(box, lambda request: '"hm"' in request.text, error(400, "messages.2 may not hold reasoning"))
+    assert wire.call("lane.prompt", "two") == OK
+    assert box.model.requests[-1].body["reasoning_effort"] == "high"
+
+
 def test_stale_thinking_is_dropped_and_thinking_goes_on(box):
     wire = thinking_session(box, MESSAGES)
     box.script(Say("one", thinking="hm"))
@@ -121,6 +134,7 @@ def test_a_limit_is_always_sent_and_fits_the_room_left(box, api):
     [
         (402, "Use fewer max_tokens. You requested up to 32000 tokens, but can only afford 612.", 612),
         (400, "Error 400: max_tokens is too large for m-2024-08-06. It supports at most 16384.", 16384),
+        (400, "The maximum tokens asked for are above this model's 8192.", 8192),
         (400, "the valid range of max_tokens is [1, 8192]", 8192),
     ],
 )
@@ -140,6 +154,27 @@ def test_on_an_overflow_a_large_limit_is_halved_before_anything_is_compacted(box
     refuse_while(box, lambda request: limit_of(request) > 6000, error(413, "Request too large (TPM): Limit 8000"))
     assert box.mini("-p", "hi")[1] == "done\n"
     assert list(map(limit_of, box.model.requests)) == [32_000, 16_000, 8000, 4096]
+
+
+@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("room", [4096, 6000])
+def test_work_goes_on_where_prompt_and_limit_must_share_very_little_room(box, api, room):
+    box.configure(api)
+    turns = [use("bash", command=f"seq {number}00000 {number}02000") for number in range(1, 5)]
+
+    def metered(request):
+        if len(request.raw) // 4 + limit_of(request) > room:
+            return error(413, "Request too large")
+        return turns.pop() if turns and not request.is_summary else Say("done")
+
+    box.model.policy = metered
+    assert box.mini("-p", "hi")[:2] == (0, "done\n")
+
+
+def test_an_overflow_that_nothing_mends_ends_the_run(box):
+    box.model.policy = lambda request: error(400, "prompt is too long")
+    assert box.mini("-p", "hi")[0] == 1
+    assert list(map(limit_of, box.model.requests)) == [32_000, 16_000, 8000, 4096, 2048, 1024]
 
 
 # --- Ollama ---
