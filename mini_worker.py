@@ -1243,7 +1243,8 @@ class Context:
 
     def __init__(self) -> None:
         self.exchanges: list[Exchange] = []
-        self.compaction: CompactionEntry | None = None  # If there is one, the first exchange is made from it.
+        self.compaction: CompactionEntry | None = None  # If there is one, the first exchange is made from it,
+        self.retained = 0  # and this many more are those that it kept.
 
     def add(self, entry: Entry) -> None:
         if entry["type"] == "message":
@@ -1253,6 +1254,7 @@ class Context:
         self.exchanges = [Exchange(entry["id"], user_message(recap(entry)))]
         for index, message in enumerate(entry["retainedTail"]):
             self._add_message(f"{entry['id']}/{index}", message)
+        self.retained = len(self.recent)
 
     def _add_message(self, name: str, message: Message) -> None:
         if message["role"] != "toolResult":
@@ -1454,7 +1456,9 @@ def split_for_summary(context: Context, window: int) -> tuple[list[Exchange], li
     old = list(context.recent)
     room = min(KEEP_TOKENS, window // 4)
     tail: list[Message] = []
-    while old and old[-1].tokens <= room:
+    # Nothing stays twice. Beside long instructions or a long task, a full tail would fill the window every turn.
+    stayed = context.retained if len(old) > context.retained else 0
+    while len(old) > stayed and old[-1].tokens <= room:
         room -= old[-1].tokens
         tail = old.pop().messages + tail
     if tail or not old:
@@ -1462,7 +1466,8 @@ def split_for_summary(context: Context, window: int) -> tuple[list[Exchange], li
     newest = old[-1]  # It is too large by itself, yet it is what the model must answer.
     if is_prompt(newest.first) and newest.tokens <= window // 2:
         return old[:-1], newest.messages
-    if newest.results and estimate_tokens([newest.first]) <= room:
+    most_results = 2 * quarter_in_bytes(window) // MIN_RESULT_BYTES
+    if 0 < len(newest.results) <= most_results and estimate_tokens([newest.first]) <= room:
         share = max(MIN_RESULT_BYTES, quarter_in_bytes(window) // len(newest.results))
         return old[:-1], [newest.first, *(clipped(newest, result, share) for result in newest.results)]
     return old, []
@@ -1558,7 +1563,7 @@ def compaction_entry(lane: Lane, summary: str, tail: list[Message], window: int)
 
 def prompts_to_keep(lane: Lane, branch: list[Entry], tail: list[Message], window: int) -> list[str]:
     entries = [entry for entry in branch if entry["type"] == "message" and is_prompt(entry["message"])]
-    worked_on = {*lane.open_inputs[:1], *(entry["id"] for entry in entries[-1:])}  # The run's task, and the last word.
+    worked_on = prompts_worked_on(branch)
     before_tail = entries[: len(entries) - sum(map(is_prompt, tail))]
     texts = {entry["id"]: text_of(entry["message"]) for entry in before_tail}
     share = fair_share([size_of(texts[name]) for name in worked_on & texts.keys()], quarter_in_bytes(window))
@@ -1568,6 +1573,20 @@ def prompts_to_keep(lane: Lane, branch: list[Entry], tail: list[Message], window
     earlier = {name: texts[name] for name in reversed(texts) if name not in kept}
     kept |= those_that_fit(earlier, min(KEEP_TOKENS, window // 8))
     return [kept[name] for name in texts if name in kept]
+
+
+def prompts_worked_on(branch: list[Entry]) -> set[str]:
+    """The last, and those before it that the model has not finished: it may be only "be quick", or "go on"."""
+    names: set[str] = set()
+    for entry in reversed(branch):
+        if entry["type"] != "message":
+            continue
+        message = entry["message"]
+        if is_prompt(message):
+            names.add(entry["id"])
+        elif names and message["role"] == "assistant" and message["stopReason"] == "stop":
+            break
+    return names
 
 
 def those_that_fit(texts: dict[str, str], tokens: int) -> dict[str, str]:

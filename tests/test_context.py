@@ -92,6 +92,39 @@ def test_the_task_is_kept_when_steering_has_come_after_it(box):
     assert wire.lane()["transcript"][0]["prompts"] == [task, "and be quick"]
 
 
+def test_the_task_is_kept_when_it_was_interrupted_and_told_to_go_on(box):
+    box.configure(window=8000)
+    wire = box.attach()
+    task = f"{RULE} " * 150
+    box.script(error(400, "not today"))
+    work(box, *noise(15))
+    for text in (task, "go on"):
+        wire.call("lane.prompt", text)
+    assert wire.lane()["transcript"][0]["prompts"] == [task, "go on"]
+
+
+def test_long_instructions_do_not_bring_a_compaction_every_turn(box):
+    box.configure(window=8000)
+    (box.cwd / "AGENTS.md").write_text("rule " * 2400)
+    turns = [[("bash", {"command": f"seq {number}00000 {number}00130"})] for number in range(1, 31)]
+
+    def policy(request):
+        if request.is_summary or not turns:
+            return Say("words " * 150)
+        return Say(calls=turns.pop(), tokens=len(request.raw) // 4)
+
+    box.model.policy = policy
+    assert box.mini("-p", "go")[0] == 0
+    assert 0 < len(summaries(box)) < 10
+
+
+def test_more_results_than_can_be_clipped_to_fit_are_summarised(box):
+    box.configure(window=8000)
+    box.script(Say(calls=[call for turn in noise(40) for call in turn.calls]))
+    box.model.policy = lambda request: error(400, "prompt is too long") if len(request.raw) > 32_000 else Say("fine")
+    assert box.mini("-p", "go")[:2] == (0, "fine\n")
+
+
 def test_a_pasted_log_does_not_push_out_the_rules_before_it(box):
     box.configure(window=16_000)
     wire = box.attach()
