@@ -2433,7 +2433,7 @@ def explain_miss(text: str, old: str) -> str:
         return "Nothing there is like it. Read the file again."
     shown = range(max(0, place.start - MISS_CONTEXT_LINES), min(len(lines), place.stop + MISS_CONTEXT_LINES))
     excerpt = "\n".join(part_near(lines[number], old) for number in shown)
-    meant = "\n".join(part_near(lines[number], old) for number in place)
+    meant = "\n".join(part_near(lines[number], old, mark="") for number in place)
     return (
         f"The closest text is at line {place.start + 1}.{unseen_difference(meant, old)} If it is the place that you "
         f"meant, copy from it exactly. These are lines {shown.start + 1}-{shown.stop}:\n{excerpt}"
@@ -2457,9 +2457,13 @@ def place_meant(lines: list[str], old: str) -> range | None:
 
     spans = dict.fromkeys([*spans_by_vote(have, wanted), *spans_by_ends(have, "".join(wanted))])
     best = max(spans, key=rank, default=None)
-    if not best or found_share(wanted_trigrams, "".join(have[best.start : best.stop])) < MIN_LIKENESS:
+    if not best:
         return None
-    return range(numbers[best.start], numbers[best.stop - 1] + 1)
+    place = range(numbers[best.start], numbers[best.stop - 1] + 1)
+    shown = "".join(part_near(lines[number], old) for number in place)  # A very long line has a bit of everything.
+    if found_share(wanted_trigrams, squeeze(shown)) < MIN_LIKENESS:
+        return None
+    return place
 
 
 def spans_by_vote(have: list[str], wanted: list[str]) -> Iterator[range]:
@@ -2485,7 +2489,8 @@ def follow(have: list[str], position: int, wanted: list[str], step: int) -> int:
     """Where a walk over the wanted lines ends. A line that is not found is taken to have been changed."""
     changed = 0
     for line in wanted:
-        ahead = range(position + step, position + step * (MAX_SKIPPED_LINES + changed), step)
+        reach = MAX_SKIPPED_LINES + min(changed, MAX_SKIPPED_LINES)  # Bounded, or a long quote would take minutes.
+        ahead = range(position + step, position + step * reach, step)
         found = next((each for each in ahead if 0 <= each < len(have) and line in have[each]), None)
         if found is None:
             changed += 1
@@ -2531,12 +2536,12 @@ def found_share(wanted: Counter[str], text: str) -> float:
     return sum(count for trigram, count in wanted.items() if trigram in text) / wanted.total()
 
 
-def part_near(line: str, old: str) -> str:
+def part_near(line: str, old: str, mark: str = "…") -> str:
     """Of a very long line, such as a minified file's."""
     if len(line) < len(old) + 1000:
         return line
     start = max(0, line.find(longest_start(old.strip(), line)) - 200)
-    return f"…{line[start : start + len(old) + 400]}…"
+    return mark + line[start : start + len(old) + 400] + mark
 
 
 def unseen_difference(real: str, given: str) -> str:

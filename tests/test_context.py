@@ -251,6 +251,25 @@ def test_a_miss_in_a_minified_file_shows_only_its_own_part_of_the_line(box):
     text = miss(box, "".join(f"f{number}(a,b);" for number in range(50_000)), "f31337(a, b);")
     assert "f31337(a,b);" in text
     assert len(text) < 1000
+    assert "ELLIPSIS" not in text
+
+
+def test_a_minified_file_is_not_like_everything(box):
+    content = "".join(f"f{number}(a,b);" for number in range(50_000))
+    assert "Nothing there is like it" in miss(box, content, "9081726354 5463728190")
+
+
+def test_each_line_of_a_long_quote_is_compared_with_few_of_the_files():
+    class Counted(list):
+        looks = 0
+
+        def __getitem__(self, index):
+            self.looks += 1
+            return super().__getitem__(index)
+
+    have = Counted(["here"] * 2000)
+    worker.follow(have, 0, ["absent"] * 1000, step=1)
+    assert have.looks < 100 * 1000
 
 
 @pytest.mark.parametrize(
