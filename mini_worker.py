@@ -39,6 +39,7 @@ from typing import (
     NamedTuple,
     ParamSpec,
     TypedDict,
+    TypeGuard,
     TypeVar,
     cast,
 )
@@ -3842,14 +3843,21 @@ def finished_message(target: Target, reply: Reply, taken_ids: set[str]) -> Assis
     return message
 
 
-def priced(usage: Usage, charged: object, price: Price | None) -> Usage:
-    if isinstance(charged, int | float) and 0 <= charged < MAX_SETTING:
+def priced(usage: Usage, charged: object, declared: object) -> Usage:
+    price = {}
+    if isinstance(declared, dict):
+        price = {name: amount for name, amount in declared.items() if is_amount(amount)}
+    if is_amount(charged):
         usage["cost"] = charged
-    elif price and any(price.values()):  # Zeros are what people write for a price that they do not know.
+    elif any(price.values()):  # Zeros are what people write for a price that they do not know.
         names: tuple[Literal["input", "output", "cacheRead", "cacheWrite"], ...]
         names = ("input", "output", "cacheRead", "cacheWrite")
         usage["cost"] = sum(usage[name] * price.get(name, price.get("input", 0)) for name in names) / 1e6
     return usage
+
+
+def is_amount(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and 0 <= value < MAX_SETTING
 
 
 async def stream_reply(http: Http, api: Api, post: Fetch, show: Show) -> Reply:
@@ -4801,16 +4809,8 @@ def tls_context() -> ssl.SSLContext:
 MAX_SETTING = 1e9
 STRING_OR_COMMENT = r'(?s)("(?:\\.|[^"\\])*")|//[^\r\n]*|/\*.*?\*/'
 STRING_OR_LAST_COMMA = r'("(?:\\.|[^"\\])*")|,(?=\s*[]}])'
-VARIABLE = r"\$\{(\w+)\}|(?<!\S)\$(\w+|[$!])"  # A $ inside a word is a part of it, as it may be of a key.
-
-
-class Price(TypedDict, total=False):
-    """In dollars for a million tokens."""
-
-    input: float
-    output: float
-    cacheRead: float
-    cacheWrite: float
+VARIABLE = r"\$\{(\w+)\}|(?<!\S)\$((?!\d)\w+|[$!])"  # A $ inside a word is a part of it, as it may be of a key.
+SIZE_SETTING = r"(models\[\d+]|modelOverrides\..+)\.(contextWindow|maxTokens)$|(?<!])\.timeoutSeconds$"
 
 
 class Route(TypedDict, total=False):
@@ -4828,7 +4828,7 @@ class ModelFacts(Route, total=False):
     maxTokens: float
     reasoning: bool
     input: list[str]
-    cost: Price
+    cost: Any  # In dollars for a million tokens. It is only shown, so one that makes no sense stops nothing.
 
 
 class Model(ModelFacts):
@@ -4864,11 +4864,11 @@ def tidied(value: object, where: str) -> object:
     """Text is trimmed, and a field that is null or empty is not set."""
     if isinstance(value, dict):
         fields = {name: tidied(field, f"{where}.{name}") for name, field in value.items()}
-        return {name: field for name, field in fields.items() if field not in (None, "")}
+        unset = (None,) if where.endswith(".headers") else (None, "")  # An empty header replaces mini's own.
+        return {name: field for name, field in fields.items() if field not in unset}
     if isinstance(value, list):
         return [tidied(item, f"{where}[{index}]") for index, item in enumerate(value)]
-    is_size = where.endswith((".contextWindow", ".maxTokens", ".timeoutSeconds"))
-    if is_size and isinstance(value, int | float) and not 0 < value < MAX_SETTING:
+    if isinstance(value, int | float) and re.search(SIZE_SETTING, where) and not 0 < value < MAX_SETTING:
         raise Failure(f"{where} must be a positive number.")
     return value.strip() if isinstance(value, str) else value
 
@@ -5165,7 +5165,7 @@ class Provider:
 
     def _require_supported(self) -> None:
         unsupported = [f"compat.{name}" for name in ROUTING_FIELDS if self.declared.get("compat", {}).get(name)]
-        if "oauth" in self.declared:
+        if self.declared.get("oauth"):
             unsupported.append("oauth")
         if unsupported:
             raise Failure(f"{self._where(unsupported[0])} is not supported, so nothing was sent. Remove it to go on.")

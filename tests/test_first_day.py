@@ -307,6 +307,27 @@ def test_a_setting_that_cannot_be_obeyed_is_refused_by_name(box, fields, named):
     assert named in err
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"maxTokens": -1, "oauth": False},
+        {"models": [{"id": "m", "timeoutSeconds": 0, "compat": {"maxTokens": 0}}]},
+        {"models": [{"id": "m", "cost": "free"}]},
+        {"models": [{"id": "m", "cost": {"input": "0.1", "output": 1e308}}]},
+        {"headers": {"X-Budget": "up to $5"}},
+    ],
+)
+def test_a_field_that_decides_nothing_stops_nothing(box, fields):
+    box.configure(**fields)
+    assert box.mini("-p", "hi")[:2] == (0, "done\n")
+
+
+def test_an_empty_header_replaces_the_one_with_the_key(box):
+    box.configure(headers={"Authorization": ""})
+    box.mini("-p", "hi")
+    assert box.model.requests[0].headers["Authorization"] == ""
+
+
 def test_models_json_may_have_comments_and_last_commas(box):
     text = '// mine\r\n{"providers": /* all\n */ {"own": {"baseUrl": "%s", "models": [{"id": "a/*,]"},],}}} // end'
     (box.state / "models.json").write_text(text % box.model.url, encoding="utf-8-sig")
