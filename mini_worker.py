@@ -4679,7 +4679,7 @@ class Link:
         """A server may close an idle connection at any moment. That is no failure, so it costs no retry."""
         import http.client
 
-        if self._connection and self._connection.sock:
+        if self._connection and self._connection.sock and is_quiet(self._connection.sock):
             try:
                 response = through_urllib(fetch, self._send)
                 if response.status != 408:
@@ -4715,7 +4715,11 @@ class Link:
         # A server may refuse a large request and hang up before it has all been sent. Its answer says why.
         with suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
             connection.request(request.get_method(), request.selector, request.data, headers)
-        return connection.getresponse()
+        response = connection.getresponse()
+        while response.status < 200:  # Left unread, the real answer would pass for that to the next request.
+            response.headers = cast("Any", None)
+            response.begin()
+        return response
 
     def _connect(self, request: urllib.request.Request) -> http.client.HTTPConnection:
         """TLS is added last, and not by HTTPSConnection, so that the authorities can load during the first trip."""
@@ -4759,6 +4763,18 @@ def handle_on(connected: socket.socket) -> socket.socket:
         with suppress(AttributeError, OSError):
             handle.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     return handle
+
+
+def is_quiet(idle: socket.socket) -> bool:
+    """What a server says unasked is a farewell, and no answer to the next request."""
+    import ssl
+
+    idle.setblocking(False)
+    try:
+        idle.recv(1)
+    except OSError as error:
+        return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
+    return False
 
 
 def is_tunnelled(request: urllib.request.Request) -> bool:
@@ -5021,6 +5037,7 @@ UNKNOWN_WINDOW = 128_000  # A wrong guess costs one overflow, which compacts.
 UNKNOWN_LOCAL_WINDOW = 32_000
 SILENCE_S = 600  # Local models can pause for minutes.
 LIST_TIMEOUT_S = 20
+ADDRESS = r"https?://(\[[\w:.%]+]|[\w.-]+)(:\d{0,5})?([/?][^#\s]*)?"
 CREDENTIAL_HEADER = "(?i)auth|key|token"
 ROUTING_FIELDS = ("openRouterRouting", "vercelGatewayRouting")
 
@@ -5119,7 +5136,7 @@ class Provider:
 
     def url(self, path: str, is_versioned: bool = True) -> str:
         address = expand(self.address, self._where("baseUrl"))
-        if not re.fullmatch(r"https?://[^/@?\s]+([/?]\S*)?", address):
+        if not re.fullmatch(ADDRESS, address) or not address.isascii():
             raise Failure(f"{self.name} needs a baseUrl like https://HOST/v1, in {state_path('models.json')}.")
         base, _, own_query = address.partition("?")
         base = base.rstrip("/")

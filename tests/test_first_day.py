@@ -294,6 +294,8 @@ def test_a_models_own_route_and_its_overrides_are_obeyed(box):
         ({"headers": {"X-Key": "!pass show key"}}, "headers.X-Key"),
         ({"headers": {"X-Key": "${UNSET}"}}, "UNSET"),
         ({"baseUrl": "http://127.0.0.1:${UNSET}/v1"}, "UNSET"),
+        ({"baseUrl": "http://127.0.0.1:PORT/v1"}, "baseUrl"),
+        ({"baseUrl": "http://[::1/v1"}, "baseUrl"),
         ({"oauth": "radius"}, "oauth"),
         ({"compat": {"openRouterRouting": {"only": ["one"]}}}, "openRouterRouting"),
         ({"models": [{"id": "m", "contextWindow": -1}]}, "models[0].contextWindow"),
@@ -356,15 +358,24 @@ def test_a_connection_is_opened_before_the_first_prompt_and_kept(box):
     assert len(box.model.connections) < 5  # Another is opened only if the end of a body is late.
 
 
-@pytest.mark.parametrize("how", ["closed", "408"])
+@pytest.mark.parametrize("how", ["closed", "408", "400"])
 def test_a_kept_connection_that_has_died_costs_no_retry(box, how):
     wire = box.attach()
     eventually(lambda: box.model.connections)
-    if how == "408":
-        box.model.connections[0].sendall(b"HTTP/1.1 408 Request Timeout\r\nContent-Length: 0\r\n\r\n")
+    if how != "closed":
+        box.model.connections[0].sendall(f"HTTP/1.1 {how} Goodbye\r\nContent-Length: 0\r\n\r\n".encode())
     box.model.connections[0].shutdown(socket.SHUT_RDWR)
     assert wire.call("lane.prompt", "go") == OK
     assert (len(box.model.requests), wire.events("retry_scheduled")) == (1, [])
+
+
+def test_an_interim_response_is_not_taken_for_the_answer(box):
+    def hinting(_):
+        box.model.connections[-1].sendall(b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n")
+        return Say("the answer")
+
+    box.script(hinting)
+    assert box.mini("-p", "hi") == (0, "the answer\n", "")
 
 
 def test_a_connection_asks_for_keepalive(box):
