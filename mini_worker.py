@@ -3287,7 +3287,18 @@ class Asker:
     async def _ask(
         self, make_request: Callable[[], Request], show: Show, compact: Callable[[], Awaitable[bool]] | None
     ) -> AssistantMessage:
+        """Only an answer proves a lesson, so a failure or an abort teaches nothing."""
         lessons_before = dict(self._lessons)
+        try:
+            return await self._try_remedies(make_request, show, compact)
+        except BaseException:
+            self._lessons = lessons_before
+            raise
+
+    async def _try_remedies(
+        self, make_request: Callable[[], Request], show: Show, compact: Callable[[], Awaitable[bool]] | None
+    ) -> AssistantMessage:
+        proven = dict(self._lessons)
         attempt = 1
         while True:
             target = self.target()  # Each time, since the user may change the model or the key during a wait.
@@ -3309,11 +3320,10 @@ class Asker:
                 if compacted:
                     continue
             if not lessons:  # The options that were given up on the way here were not the cause.
-                known = lessons_before.get(target.key, Lessons())
+                known = proven.get(target.key, Lessons())
                 lessons = plainer_history(target.lessons._replace(refused=known.refused), request, error)
             lessons = lessons or shorter_answer(target, request, error)
             if not lessons:
-                self._lessons = lessons_before  # None of what was tried was the cause.
                 raise error
             self._lessons[target.key] = lessons
 
@@ -4375,7 +4385,7 @@ OVERFLOW = (
     r"|(greater|longer) than the (model's |maximum )?(context|model) length|exceed.{0,30}context.(limit|size|window)"
     r"|context.(size|length|window).(has been )?exceed|context (the )?overflow|input is too long|model token limit"
     r"|range of input length|all messages is too long|maximum (allowed )?input length|input length.{0,30}exceed"
-    r"|inputs. (tokens \+|must have less)|tokens in request more than"
+    r"|inputs.? (tokens \+|must have less)|tokens in request more than"
     r"|prompt exceeds max length|request too large"  # The last is above a minute's allowance, which no wait mends.
 )
 OUT_OF_CREDIT = r"insufficient_quota|enforced_spend_limit_reached|limit: 0\b|credit balance is too low"
@@ -4432,7 +4442,7 @@ def classify(status: int, body: str, headers: Mapping[str, str], in_stream: bool
 def may_pass(status: int, error: ModelError, headers: Mapping[str, str]) -> bool:
     if headers.get("x-should-retry") in ("true", "false"):
         return headers["x-should-retry"] == "true"
-    if error.mentions("image input"):  # Local servers refuse an image with a 500.
+    if error.mentions(r"image input|reasoning.effort"):  # Local servers refuse these with a 500.
         return False
     is_bad_luck = error.mentions("tool_use_failed")  # Groq reports a malformed call with a 400.
     return status in (408, 409, 429) or status >= 500 or is_bad_luck

@@ -96,6 +96,25 @@ def test_what_did_not_help_is_not_remembered(box):
     assert box.model.requests[-1].body["reasoning_effort"] == "high"
 
 
+def test_what_was_being_tried_at_an_abort_is_not_remembered(box):
+    wire = thinking_session(box, CHAT, "high")
+    box.script(error(400, "the reasoning service is closed today"), Say(ending="hang"))
+    wire.call("lane.steer", "one")
+    box.requests(2)
+    wire.call("lane.abort")
+    wire.call("lane.prompt", "two")
+    assert box.model.requests[-1].body["reasoning_effort"] == "high"
+
+
+def test_a_level_that_a_local_server_refuses_with_a_500_gives_way(box):
+    wire = thinking_session(box, CHAT)
+    refuse_while(
+        box, lambda request: "xhigh" in request.text, error(500, "The template knows no such reasoning effort")
+    )
+    assert wire.call("lane.prompt", "one") == OK
+    assert not wire.events("retry_scheduled")
+
+
 def test_an_option_that_was_blamed_in_vain_comes_back_once_the_cause_is_found(box):
     wire = thinking_session(box, CHAT, "high")
     box.script(Say("one", thinking="hm"))
