@@ -3472,7 +3472,10 @@ OPTIONS = {
     "sealed reasoning": r"encrypted.content|\Winclude['\"]",
     "thinking kind": r"adaptive|budget_tokens|thinking(\.type|['\":])|support thinking",
     "effort": r"effort|output_config|(?<![\w-])(think(ing)?|reasoning|xhigh)\b",  # Not in a model's name.
-    "limit": NAMES_LIMIT,  # A gateway's refusal has the name that the server behind it uses.
+    # A gateway's refusal has the name that the server behind it gives the limit.
+    "max_tokens": r"max(imum)?.?(output.?|new.?)?tokens",
+    "max_completion_tokens": NAMES_LIMIT,
+    "max_output_tokens": NAMES_LIMIT,
 }
 NAMES_OLD_THINKING = (
     r"thinking.{0,3} block|invalid.{0,3}(signature|encrypted)|different conversation|reasoning. item|type .reasoning"
@@ -3982,9 +3985,10 @@ def chat_body(target: Target, request: Request, history: list[Json]) -> Json:
     needs_marker = target.quirks.get("cache_claude") and "claude" in target.id
     if needs_marker and not request.is_one_off and target.choose("cache"):
         body["cache_control"] = CACHED
-    limit_field = target.choose("limit", "max_tokens", "max_completion_tokens")
-    if limit_field:
-        body[limit_field] = target.output_limit(request)
+    if target.choose("max_tokens"):
+        body["max_tokens"] = target.output_limit(request)
+    elif target.choose("max_completion_tokens"):
+        body["max_completion_tokens"] = target.output_limit(request)
     effort = target.effort()
     if effort and target.quirks.get("nested_effort"):
         body["reasoning"] = {"effort": effort}
@@ -4258,7 +4262,7 @@ def responses_body(target: Target, request: Request, history: list[Json]) -> Jso
     effort = target.effort()
     if effort:
         body["reasoning"] = present({"effort": effort, "summary": target.choose("summary", "auto")})
-    if target.choose("limit"):
+    if target.choose("max_output_tokens"):
         body["max_output_tokens"] = max(LEAST_OUTPUT_LIMIT, target.output_limit(request))
     if target.quirks.get("cache_key") and not request.is_one_off and target.choose("cache key"):
         body["prompt_cache_key"] = target.session_id

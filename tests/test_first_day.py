@@ -163,6 +163,12 @@ def test_a_limit_that_the_refusal_names_is_used(box, status, words, most):
     assert list(map(limit_of, box.model.requests)) == [32_000, most]
 
 
+def test_a_field_that_a_refusal_objects_to_is_not_tried_next(box):
+    box.script(error(422, "max_completion_tokens is not permitted"))
+    assert box.mini("-p", "hi")[0] == 1
+    assert len(box.model.requests) == 1
+
+
 def test_an_empty_balance_is_not_asked_again(box):
     box.script(error(402, "Use fewer max_tokens. You requested up to 32000 tokens, but can only afford 3."))
     assert "Add credit" in box.mini("-p", "hi")[2]
