@@ -11,8 +11,6 @@ The lesson is The journal, The lane, The run loop, Compaction and Services. The 
     accounts  Settings, Providers, Secrets, The models service, Login
 """
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import functools
@@ -21,7 +19,6 @@ import itertools
 import json
 import os
 import re
-import signal
 import stat
 import sys
 import time
@@ -38,6 +35,7 @@ from typing import (
     Literal,
     NamedTuple,
     ParamSpec,
+    TextIO,
     TypedDict,
     TypeGuard,
     TypeVar,
@@ -155,7 +153,8 @@ P = ParamSpec("P")
 
 # --- The journal ---
 # One file of JSON lines: a header, and then the lane's journaled events, with a few records that no presentation sees.
-# It is only ever appended to, so a crash can tear its last line and nothing else. A lock keeps a second worker out.
+# It is only ever appended to, so a crash can tear its last line, and a power cut only what was not yet synced. A lock
+# keeps a second worker out.
 
 FORMAT_VERSION = 2  # Format 1 is the same, with fewer kinds of record.
 LOCK_WAIT_S = 3  # A dismissed worker has one second to go.
@@ -237,6 +236,10 @@ class Journal:
         self._file: io.FileIO | None = None
         self._ends_mid_line = False
         self._stop_marks: set[str] = set()
+
+    @functools.cached_property
+    def _check(self) -> Check:
+        return validator(Record)
 
     def beside(self, suffix: str) -> str:
         return f"{self.path.removesuffix('.jsonl')}.{suffix}"
@@ -322,7 +325,7 @@ class Journal:
             case {"type": "session", "version": int(version)} if version > FORMAT_VERSION:
                 formats = f"format {version}, and this one reads up to {FORMAT_VERSION}"
                 raise Failure(f"{self.path} is from a newer mini: it has {formats}. Upgrade mini to open it.")
-        if check_record(record):
+        if self._check(record):
             return None
         return cast("Record", record)
 
@@ -374,24 +377,17 @@ class Lane:
         self.file_records: dict[str, FileRead | FileChange] = {}  # By call.
         self.results: dict[str, OperationResult] = {}  # By input: how the operation that took it ended.
         self.recorded_cwd = cwd
-        self.open_inputs: list[str] = []  # The prompts that the open run has taken.
         self.shell: ShellStart | None = None  # The user's latest command.
+        self._open_inputs: list[str] = []  # The prompts that the open run has taken.
         self._publish = publish
         self._owed: list[Record] = []  # Applied while the journal could not be written.
 
     def commit(self, *records: Record) -> None:
-        """If the journal cannot be written, nothing happens, unless the records are ones that stop something."""
         try:
             self._write([*self._owed, *records])
             self._owed = []
         except OSError as error:
-            message = f"Cannot write the journal {self.journal.path}: {error.strerror}. Fix that, then send again."
-            self.report({"type": "fault", "message": message})
-            if not all(map(self._stops_something, records)):
-                raise Failure(message) from None
-            self._owed += records
-            if self.state["operation"] and any(record["type"] != "queue_update" for record in records):
-                self.journal.mark_stopped(self.operation["id"])
+            self._fault(records, error)
         for record in records:
             self._apply(record)
 
@@ -434,8 +430,8 @@ class Lane:
                 self._emit(record)
             case "run_end":
                 self._emit(record)
-                while self.open_inputs and "lastResult" in self.state:
-                    self.results[self.open_inputs.pop()] = self.state["lastResult"]
+                while self._open_inputs and "lastResult" in self.state:
+                    self.results[self._open_inputs.pop()] = self.state["lastResult"]
             case _:
                 self._emit(record)
 
@@ -445,7 +441,7 @@ class Lane:
         if entry["type"] == "message":
             self.call_ids.update(call["id"] for call in calls_of(entry["message"]))
             if is_prompt(entry["message"]):
-                self.open_inputs.append(entry["id"])
+                self._open_inputs.append(entry["id"])
 
     def _emit(self, event: Event) -> None:
         queues_before = self.state["queues"]
@@ -453,7 +449,8 @@ class Lane:
             self._rebase(self.state["tipId"])
         self._publish(event)
         if event["type"] != "queue_update" and len(self.state["queues"]) != len(queues_before):
-            self._publish({"type": "queue_update", "queues": self.state["queues"]})  # The original client needs it.
+            # A client that is older than this reducer may follow the queue by this event alone.
+            self._publish({"type": "queue_update", "queues": self.state["queues"]})
 
     def _rebase(self, tip: str | None) -> None:
         """What a replica does by watching again: replace the state with that of another branch."""
@@ -488,6 +485,16 @@ class Lane:
         if chosen["activeToolNames"] != list(TOOLS):
             settings.append(tools_update(chosen["activeToolNames"]))
         self.journal.create(header, [*settings, *records])
+
+    def _fault(self, records: Sequence[Record], error: OSError) -> None:
+        """Nothing starts unrecorded. But the user must always be able to stop something, so those records wait."""
+        message = f"Cannot write the journal {self.journal.path}: {error.strerror}. Fix that, then send again."
+        self.report({"type": "fault", "message": message})
+        if not all(map(self._stops_something, records)):
+            raise Failure(message) from None
+        self._owed += records
+        if self.state["operation"] and any(record["type"] != "queue_update" for record in records):
+            self.journal.mark_stopped(self.operation["id"])
 
     def _stops_something(self, record: Record) -> bool:
         match record["type"]:
@@ -607,7 +614,7 @@ INTERRUPTED = "The call was interrupted and was not run again."
 class Agent:
     """Owns the one task that carries out the lane's open operation."""
 
-    def __init__(self, loop: Loop, lane: Lane, tools: Toolbox, asker: Asker, compactor: Compactor) -> None:
+    def __init__(self, loop: Loop, lane: Lane, tools: "Toolbox", asker: "Asker", compactor: "Compactor") -> None:
         self.ended: Future[OperationResult] = Future()  # Of the latest operation.
         self._loop = loop
         self._lane = lane
@@ -673,7 +680,7 @@ class Agent:
             reply = failed(assistant_message(self._asker.maker(), "error"), str(error))
         self._record(reply)
 
-    def _request(self) -> Request:
+    def _request(self) -> "Request":
         self._system = self._system or self._tools.system_prompt()
         counted = context_tokens(self._lane.state["transcript"])
         return Request(self._system, self._tools.offered(), self._lane.context.exchanges, counted)
@@ -816,12 +823,12 @@ WORTH_CLIPPING_TOKENS = 100
 class Compactor:
     """Replaces the older part of the lane's context with a summary."""
 
-    def __init__(self, lane: Lane, asker: Asker) -> None:
+    def __init__(self, lane: Lane, asker: "Asker") -> None:
         self.has_failed = False  # In this run, which then does not try again before every request.
         self._lane = lane
         self._asker = asker
 
-    async def if_full(self, request: Request) -> bool:
+    async def if_full(self, request: "Request") -> bool:
         """Says whether it compacted."""
         await self._asker.window(needed=request.estimate)
         if self.has_failed or self._lane.state["transcript"][-1]["type"] == "compaction":
@@ -880,8 +887,8 @@ class Compactor:
 
 # --- Services ---
 # A presentation needs a snapshot and then every later event, with no gap and no overlap. One call cannot give it that,
-# since events could overtake the answer that they belong to. So there are two. `watch` takes the snapshot and starts
-# holding events, in one step of the loop, and `start` lets them flow once the presentation is ready.
+# since a client with promises could handle the events before it wakes to the answer. So there are two. `watch` takes
+# the snapshot and starts holding events, in one step of the loop, and `start` lets them flow when the client is ready.
 
 MAX_HELD_EVENTS = 100_000
 
@@ -1273,15 +1280,6 @@ class Context:
         return sum(exchange.tokens for exchange in self.exchanges)
 
 
-def check_record(record: object) -> str:
-    return record_validator()(record)
-
-
-@functools.cache
-def record_validator() -> Check:
-    return validator(Record)
-
-
 def title_of(records: Sequence[Record]) -> str | None:
     """The start of the input among some records, if there is any."""
     for record in records:
@@ -1495,7 +1493,7 @@ def clipped(exchange: Exchange, result: ToolResultMessage, size: int) -> ToolRes
     return {**result, "content": [text_block(text)], "details": details}
 
 
-def summary_request(context: Context, old: list[Exchange], window: int) -> Request:
+def summary_request(context: Context, old: list[Exchange], window: int) -> "Request":
     parts = [part_of(message) for exchange in old for message in exchange.messages]
     room = window * 5 // 2  # In bytes. Even dense text then leaves room for the answer.
     earlier = ""
@@ -1638,15 +1636,16 @@ class Result(NamedTuple):
     details: ToolDetails | None = None
 
 
-class Job(NamedTuple):
+class Job:
     """One call, and what it may use."""
 
-    call_id: str
-    loop: Loop
-    lane: Lane
-    shell: Shell
-    secrets: Secrets
-    room: int  # How many bytes its result may have.
+    def __init__(self, call_id: str, loop: Loop, lane: Lane, shell: "Shell", secrets: "Secrets", room: int) -> None:
+        self.call_id = call_id
+        self.loop = loop
+        self.lane = lane
+        self.shell = shell
+        self.secrets = secrets
+        self.room = room  # How many bytes its result may have.
 
 
 ToolFunction = Callable[..., Awaitable[Result]]
@@ -1671,7 +1670,7 @@ def tool(repeatable: bool = False) -> Callable[[ToolFunction], ToolFunction]:
 class Toolbox:
     """Checks a call, runs it, and turns whatever happens into its result."""
 
-    def __init__(self, loop: Loop, lane: Lane, env: dict[str, str], accounts: Accounts) -> None:
+    def __init__(self, loop: Loop, lane: Lane, env: dict[str, str], accounts: "Accounts") -> None:
         self._loop = loop
         self._lane = lane
         self._accounts = accounts
@@ -2068,7 +2067,7 @@ def image_result(data: bytes, kind: str, name: str) -> Result:
     return Result(f"{name}: a {kind} image of {len(data)} bytes.", image)
 
 
-def text_from_line(file: io.TextIOWrapper[Any], first: int, size: int) -> str:
+def text_from_line(file: TextIO, first: int, size: int) -> str:
     """Up to `size` characters. Memory stays bounded, however long the file or its lines."""
     line_number = 1
     text = ""
@@ -2107,6 +2106,7 @@ def page_of(text: str, first: int, limit: int, room: int, at_end: bool) -> Page:
 
 DIFF_CONTEXT_LINES = 2
 MAX_DIFF_ROWS = 400
+MAX_DIFF_COLUMNS = 300
 MAX_COMPARED_LINES = 10_000  # Comparing more could take minutes.
 
 Gaps = list[tuple[int, int]]  # The first and last line of each part of a file that has not been seen.
@@ -2223,7 +2223,7 @@ def require_no_stand_in(old: str, new: str) -> None:
         raise Failure(f"{WITHHELD} only stands for a key, and must not be saved. Edit around it, or copy with bash.")
 
 
-def locate(file: TextFile, edits: list[Edit], secrets: Secrets) -> list[Splice]:
+def locate(file: TextFile, edits: list[Edit], secrets: "Secrets") -> list[Splice]:
     """Where each edit applies. Raises unless every one is certain."""
     if not edits:
         raise Failure("edits is empty.")
@@ -2342,7 +2342,7 @@ def plan_change(job: Job, file: TextFile, splices: list[Splice]) -> tuple[bytes,
     return cast("bytes", data), change
 
 
-def diff_of(text: str, splices: list[Splice], secrets: Secrets) -> ToolDetails:
+def diff_of(text: str, splices: list[Splice], secrets: "Secrets") -> ToolDetails:
     """Numbered lines around each change. Only those places are compared, so a huge file costs no more."""
     rows: list[str] = []
     line = 1
@@ -2351,11 +2351,12 @@ def diff_of(text: str, splices: list[Splice], secrets: Secrets) -> ToolDetails:
     for start, end, inside in hunks_of(text, splices):
         line += text.count("\n", counted_to, start)
         counted_to = start
+        column = inside[0].start - text.rfind("\n", 0, inside[0].start)
         old = lines_of(text[start:end])
         new = lines_of(splice_all(text, inside, start, end))
         for sign, number, content in diff_rows(old, new, line, line + growth):
             content = secrets.hide(content.rstrip("\r\n"))
-            rows.append(f"{sign}{number} {content[:300]}")
+            rows.append(f"{sign}{number} {part_at(content, column)}")
         growth += len(new) - len(old)
         if len(rows) > MAX_DIFF_ROWS:
             break
@@ -2363,6 +2364,13 @@ def diff_of(text: str, splices: list[Splice], secrets: Secrets) -> ToolDetails:
     if not changed:
         return {}
     return {"diff": "\n".join(rows[:MAX_DIFF_ROWS]), "firstChangedLine": changed[0]}
+
+
+def part_at(line: str, column: int) -> str:
+    """Of a long line, the part where the change starts."""
+    start = max(0, min(column - MAX_DIFF_COLUMNS // 3, len(line) - MAX_DIFF_COLUMNS))
+    end = start + MAX_DIFF_COLUMNS
+    return "…" * (start > 0) + line[start:end] + "…" * (end < len(line))
 
 
 def hunks_of(text: str, splices: list[Splice]) -> list[tuple[int, int, list[Splice]]]:
@@ -2773,7 +2781,7 @@ class Shell:
             raise Failure(f"{text}\n[{problem}]".removeprefix("\n"))
         return Result(text or "(no output)")
 
-    def _start(self, pipe: OutputPipe) -> subprocess.Popen[bytes]:
+    def _start(self, pipe: "OutputPipe") -> "subprocess.Popen[bytes]":
         cwd = self._cwd
         try:
             return spawn([self.program], output=pipe.write_end, cwd=cwd, env=self._env)
@@ -2785,7 +2793,7 @@ class Shell:
             os.close(pipe.write_end)
 
     async def _supervise(
-        self, shell: subprocess.Popen[bytes], pipe: OutputPipe, command: str, timeout: float | None
+        self, shell: "subprocess.Popen[bytes]", pipe: "OutputPipe", command: str, timeout: float | None
     ) -> str:
         """Returns what went wrong, if anything did. The shell gets its command only once the guard knows of it."""
         self._guard.watch(shell.pid)
@@ -2806,7 +2814,7 @@ class Shell:
             return f"Exit status {shell.returncode}."
         return ""
 
-    async def _stop(self, group: int, pipe: OutputPipe) -> None:
+    async def _stop(self, group: int, pipe: "OutputPipe") -> None:
         """The shell may go at once, so the grace lasts until its children have gone too."""
         self._guard.watch(group)
         self._guard.terminate()
@@ -2819,7 +2827,7 @@ class Shell:
         await self._loop.in_thread(guard.wait)
 
 
-def show_output(job: Job, output: Output) -> None:
+def show_output(job: Job, output: "Output") -> None:
     tail: PartialResult = {"content": [text_block(output.latest())]}
     job.lane.report({"type": "tool_update", "toolCallId": job.call_id, "toolName": "bash", "partialResult": tail})
     keep_output(job, job.secrets.without_a_start(output.report(save=False)))
@@ -2859,8 +2867,9 @@ def spawn(
     output: int | None = None,
     cwd: str = "/",
     env: dict[str, str] | None = None,
-) -> subprocess.Popen[bytes]:
+) -> "subprocess.Popen[bytes]":
     """In a session of its own, so with no terminal. By default it reads from a pipe, and its output is dropped."""
+    import signal
     import subprocess
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it was inherited as ignored, every status would read as 0.
@@ -2893,7 +2902,7 @@ class Guard:
     def terminate(self) -> None:
         self._tell("TERM")
 
-    def release(self) -> subprocess.Popen[bytes]:
+    def release(self) -> "subprocess.Popen[bytes]":
         """Make it do what it would at this worker's death. Returns its process, which exits when that is done."""
         process = self._process
         assert process and process.stdin
@@ -2941,7 +2950,7 @@ class OutputPipe:
 class Output:
     """A command's output in bounded memory. It passes through `_tail`, where secrets are hidden before any is cut."""
 
-    def __init__(self, secrets: Secrets, room: int) -> None:
+    def __init__(self, secrets: "Secrets", room: int) -> None:
         self._secrets = secrets
         self._room = room - NOTE_BYTES
         self._tail = b""
@@ -3235,6 +3244,7 @@ MESSAGES = "anthropic-messages"
 RESPONSES = "openai-responses"
 
 USEFUL_WINDOW = 16_000
+OLLAMA_USUAL_WINDOW = 4096
 SURELY_FITS_TOKENS = 1000  # Half of the least that Ollama has ever started with.
 NO_MODEL_ADVICE = "Type /login, set a key such as ANTHROPIC_API_KEY, or use --model (as in ollama/NAME)."
 OLLAMA_ADVICE = "For real work, restart it with OLLAMA_CONTEXT_LENGTH=64000."
@@ -3250,7 +3260,7 @@ class Asker:
     """Asks the lane's model. It owns what has been learnt about each model, and journals nothing but usage."""
 
     def __init__(
-        self, loop: Loop, lane: Lane, accounts: Accounts, http: Http, on_new_window: Callable[[], None]
+        self, loop: Loop, lane: Lane, accounts: "Accounts", http: "Http", on_new_window: Callable[[], None]
     ) -> None:
         self._loop = loop
         self._lane = lane
@@ -3261,7 +3271,7 @@ class Asker:
         self._history = History()
 
     async def next_reply(
-        self, request: Callable[[], Request], compact: Callable[[], Awaitable[bool]]
+        self, request: "Callable[[], Request]", compact: Callable[[], Awaitable[bool]]
     ) -> AssistantMessage:
         reply = await self._ask(request, self._lane.report, compact)
         if is_empty(reply):
@@ -3277,7 +3287,7 @@ class Asker:
         self._lane.notify("The model ended its work without a word.")
         return reply
 
-    async def summary(self, request: Request) -> str:
+    async def summary(self, request: "Request") -> str:
         reply = await self._ask(lambda: request, show=lambda event: None, compact=None)
         if reply["stopReason"] == "stop" and text_of(reply).strip():
             return text_of(reply)
@@ -3285,7 +3295,7 @@ class Asker:
         raise ModelError(f"The summary failed, so nothing changed. {reply.get('errorMessage', problem)}")
 
     async def _ask(
-        self, make_request: Callable[[], Request], show: Show, compact: Callable[[], Awaitable[bool]] | None
+        self, make_request: "Callable[[], Request]", show: Show, compact: Callable[[], Awaitable[bool]] | None
     ) -> AssistantMessage:
         """Only an answer proves a lesson, so a failure or an abort teaches nothing."""
         lessons_before = dict(self._lessons)
@@ -3296,7 +3306,7 @@ class Asker:
             raise
 
     async def _try_remedies(
-        self, make_request: Callable[[], Request], show: Show, compact: Callable[[], Awaitable[bool]] | None
+        self, make_request: "Callable[[], Request]", show: Show, compact: Callable[[], Awaitable[bool]] | None
     ) -> AssistantMessage:
         proven = dict(self._lessons)
         attempt = 1
@@ -3327,7 +3337,7 @@ class Asker:
                 raise error
             self._lessons[target.key] = lessons
 
-    async def _wait(self, attempt: int, error: ModelError) -> None:
+    async def _wait(self, attempt: int, error: "ModelError") -> None:
         delay = max(2 ** (attempt - 2), error.delay)
         retry: Retrying = {
             "attempt": attempt,
@@ -3339,7 +3349,7 @@ class Asker:
         await self._loop.sleep(delay)
         self._lane.report({"type": "retry_start", **retry})
 
-    async def _attempt(self, target: Target, request: Request, show: Show) -> AssistantMessage:
+    async def _attempt(self, target: "Target", request: "Request", show: Show) -> AssistantMessage:
         if target.quirks.get("drops_silently") and max(request.tokens, request.estimate) > target.window:
             raise ModelError(f"it holds {target.window} tokens, and would drop the start. {OLLAMA_ADVICE}", "overflow")
         api = APIS[target.api]
@@ -3361,7 +3371,7 @@ class Asker:
 
     # The model that is asked
 
-    def target(self) -> Target:
+    def target(self) -> "Target":
         chosen = self._lane.state["configuration"]
         if chosen["model"] == NO_MODEL:
             self._accounts.default_model()  # A broken settings file is the likelier cause, and this raises it.
@@ -3413,14 +3423,15 @@ class Asker:
         return self._accounts.window(target.provider, target.model)
 
 
-async def running_window(http: Http, target: Target, load: bool) -> int:
-    """0 if Ollama does not say, as it does not until the model is loaded."""
+async def running_window(http: "Http", target: "Target", load: bool) -> int:
+    """0 until the model is loaded."""
     provider = target.provider
     names = (target.id.lower(), f"{target.id.lower()}:latest")
     with suppress(Failure):  # The request itself will meet the same trouble, and explain it.
         for model in objects_at(await http.json(provider.native_fetch("/api/ps")), "models"):
             if text_at(model, "name").lower() in names:
-                return count_at(model, "context_length")
+                guess = int(target.model.get("contextWindow", OLLAMA_USUAL_WINDOW))  # Old versions do not say.
+                return count_at(model, "context_length") or guess
         if load:  # A request with no prompt does only that.
             await http.json(provider.native_fetch("/api/generate", to_json({"model": target.id}).encode()))
             return await running_window(http, target, load=False)
@@ -3495,7 +3506,7 @@ class Target:
     """Whom one request is for. It notes which forms that request holds."""
 
     def __init__(
-        self, provider: Provider, model: Model, window: int, level: str, session_id: str, lessons: Lessons
+        self, provider: "Provider", model: "Model", window: int, level: str, session_id: str, lessons: Lessons
     ) -> None:
         self.provider = provider
         self.model = model
@@ -3523,7 +3534,7 @@ class Target:
             return None
         return self.choose("effort", self.level, "high")  # Whatever has levels has that one.
 
-    def output_limit(self, request: Request) -> int:
+    def output_limit(self, request: "Request") -> int:
         """Without one, some providers stop very early. It counts against the window, so it leaves a margin."""
         room = (self.window - request.tokens) * 3 // 4
         room = max(room, self.reserve // 2, LEAST_OUTPUT_LIMIT)
@@ -3534,14 +3545,14 @@ class Target:
         """Of the window, for the answer."""
         return min(16_384, self.window // 4)
 
-    def is_full(self, request: Request) -> bool:
+    def is_full(self, request: "Request") -> bool:
         tokens = request.tokens
         if self.quirks.get("drops_silently"):  # There, a guess that is too low costs the task, and not just a retry.
             tokens = max(tokens, request.estimate) + request.exchanges[-1].tokens
         return tokens > self.window - self.reserve
 
 
-def another_form(target: Target, request: Request, error: ModelError) -> Lessons | None:
+def another_form(target: Target, request: "Request", error: "ModelError") -> Lessons | None:
     lessons = target.lessons
     limit = target.output_limit(request)
     if error.kind == "overflow" and limit > max(LEAST_HALVED_LIMIT, request.tokens, request.estimate):
@@ -3559,7 +3570,7 @@ def another_form(target: Target, request: Request, error: ModelError) -> Lessons
     return None
 
 
-def shorter_answer(target: Target, request: Request, error: ModelError) -> Lessons | None:
+def shorter_answer(target: Target, request: "Request", error: "ModelError") -> Lessons | None:
     """For a window, or a minute's allowance, so small that the usual limit leaves no room for a compacted prompt."""
     limit = target.output_limit(request)
     if error.kind != "overflow" or limit <= LAST_RESORT_LIMIT:
@@ -3569,7 +3580,7 @@ def shorter_answer(target: Target, request: Request, error: ModelError) -> Lesso
     return target.lessons._replace(output_limit=max(LAST_RESORT_LIMIT, min(limit, LEAST_HALVED_LIMIT) // 2))
 
 
-def limits_named(error: ModelError) -> list[int]:
+def limits_named(error: "ModelError") -> list[int]:
     """The figures in a refusal of the output limit. One that is short or part of a word is a status or a date."""
     if not error.mentions(NAMES_LIMIT):
         return []
@@ -3577,7 +3588,7 @@ def limits_named(error: ModelError) -> list[int]:
     return list(map(int, figures))
 
 
-def plainer_history(lessons: Lessons, request: Request, error: ModelError) -> Lessons | None:
+def plainer_history(lessons: Lessons, request: "Request", error: "ModelError") -> Lessons | None:
     """The last resort. One image, or thinking that has gone stale, would otherwise block every later request."""
     if error.kind not in ("refused", "overflow"):
         return None
@@ -3873,7 +3884,7 @@ def is_amount(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and 0 <= value < MAX_SETTING
 
 
-async def stream_reply(http: Http, api: Api, post: Fetch, show: Show) -> Reply:
+async def stream_reply(http: "Http", api: "Api", post: "Fetch", show: Show) -> Reply:
     """One attempt. Raises ModelError unless the stream reaches a proper end."""
     reply = Reply()
     stream = EventStream()
@@ -3907,7 +3918,7 @@ class EventStream:
     def __init__(self) -> None:
         self.head = b""  # For the error message, should this not be an event stream at all.
         self._lines = Lines()
-        self._unfinished = ""  # An event may span several lines.
+        self._unfinished = bytearray()  # An event may span several lines.
 
     def feed(self, data: bytes) -> Iterator[Json]:
         self.head += data[: 2048 - len(self.head)]
@@ -3923,17 +3934,26 @@ class EventStream:
         field, _, value = line.removeprefix("\ufeff").partition(":")
         value = value.strip()
         if self._unfinished and not line.strip():
-            raise ModelError(f"it sent an event that is not JSON: {self._unfinished[:100]}", "passing")
+            return self._finish()
         if field == "error":  # Older builds of llama.cpp.
             return {"error": parse_leniently(value) or value}
         if field != "data":
             return None
         if not self._unfinished and not value.startswith("{"):  # Anything else is a keep-alive.
             return {"type": "[DONE]"} if value == "[DONE]" else None
-        self._unfinished += value
-        event: Json | None = parse_leniently(self._unfinished)
-        if event is not None:
-            self._unfinished = ""
+        event: Json | None = None
+        if not self._unfinished:  # Not every server ends an event with a blank line, so a whole one is taken at once.
+            event = parse_leniently(value)
+        if event is None:
+            self._unfinished += value.encode()
+        return event
+
+    def _finish(self) -> Json:
+        text = self._unfinished.decode()
+        self._unfinished.clear()
+        event: Json | None = parse_leniently(text)
+        if event is None:
+            raise ModelError(f"it sent an event that is not JSON: {text[:100]}", "passing")
         return event
 
 
@@ -4416,7 +4436,7 @@ class ModelError(Failure):
     def mentions(self, pattern: str) -> bool:
         return bool(re.search(pattern, self.body, re.IGNORECASE))
 
-    def told_as(self, message: str, kind: ErrorKind | None = None) -> ModelError:
+    def told_as(self, message: str, kind: ErrorKind | None = None) -> "ModelError":
         return ModelError(message, kind or self.kind, self.body, self.delay, self.attempts)
 
 
@@ -4564,7 +4584,7 @@ class Http:
             self._idle[fetch.origin].append(link)
             self._loop.in_thread(lambda: link.open_ahead(fetch))
 
-    def _new_link(self, fetch: Fetch) -> Link:
+    def _new_link(self, fetch: Fetch) -> "Link":
         """The first has to load the authorities and urllib. Both are slow, so they load side by side."""
         link = Link()
         if fetch.url.startswith("https:"):
@@ -4590,7 +4610,7 @@ class Http:
         if not was_enough:  # A break after the end marker loses nothing.
             fetched.result()
 
-    async def _keep(self, link: Link, idle: list[Link], fetched: Future[None]) -> None:
+    async def _keep(self, link: "Link", idle: "list[Link]", fetched: Future[None]) -> None:
         if await self._loop.settles(fetched, within=DRAIN_S):
             idle.append(link)
         else:
@@ -4659,7 +4679,7 @@ class Link:
         self._proxy = ""
         self._hung_up = False
 
-    def authorities(self) -> ssl.SSLContext:
+    def authorities(self) -> "ssl.SSLContext":
         with self._loading:
             return tls_context()
 
@@ -4689,7 +4709,7 @@ class Link:
             with suppress(OSError), handle:
                 handle.shutdown(socket.SHUT_RDWR)
 
-    def _response_to(self, fetch: Fetch) -> http.client.HTTPResponse:
+    def _response_to(self, fetch: Fetch) -> "http.client.HTTPResponse":
         """A server may close an idle connection at any moment. That is no failure, so it costs no retry."""
         import http.client
 
@@ -4705,7 +4725,7 @@ class Link:
         self._close()
         return through_urllib(fetch, self._send)
 
-    def _read(self, response: http.client.HTTPResponse, on_data: Callable[[bytes], None]) -> None:
+    def _read(self, response: "http.client.HTTPResponse", on_data: Callable[[bytes], None]) -> None:
         if response.status < 300:
             for piece in iter(lambda: response.read1(1 << 18), b""):
                 on_data(piece)
@@ -4715,7 +4735,7 @@ class Link:
             self._close()
         raise classify(response.status, body, {name.lower(): value for name, value in response.headers.items()})
 
-    def _send(self, request: urllib.request.Request) -> http.client.HTTPResponse:
+    def _send(self, request: "urllib.request.Request") -> "http.client.HTTPResponse":
         import ssl
 
         connection = self._connection or self._connect(request)
@@ -4735,7 +4755,7 @@ class Link:
             response.begin()
         return response
 
-    def _connect(self, request: urllib.request.Request) -> http.client.HTTPConnection:
+    def _connect(self, request: "urllib.request.Request") -> "http.client.HTTPConnection":
         """TLS is added last, and not by HTTPSConnection, so that the authorities can load during the first trip."""
         import http.client
         import urllib.parse
@@ -4767,7 +4787,7 @@ class Link:
         self._handle = None
 
 
-def handle_on(connected: socket.socket) -> socket.socket:
+def handle_on(connected: "socket.socket") -> "socket.socket":
     """A second one, to hang up with: TLS takes the first over, and to close a response could block."""
     import socket
 
@@ -4779,7 +4799,7 @@ def handle_on(connected: socket.socket) -> socket.socket:
     return handle
 
 
-def is_quiet(idle: socket.socket) -> bool:
+def is_quiet(idle: "socket.socket") -> bool:
     """What a server says unasked is a farewell, and no answer to the next request."""
     import ssl
 
@@ -4791,14 +4811,14 @@ def is_quiet(idle: socket.socket) -> bool:
     return False
 
 
-def is_tunnelled(request: urllib.request.Request) -> bool:
+def is_tunnelled(request: "urllib.request.Request") -> bool:
     import urllib.parse
 
     wanted = urllib.parse.urlsplit(request.full_url)
     return wanted.scheme == "https" and request.host != wanted.netloc
 
 
-def through_urllib(fetch: Fetch, send: Callable[[urllib.request.Request], T]) -> T:
+def through_urllib(fetch: Fetch, send: "Callable[[urllib.request.Request], T]") -> T:
     """With only the handlers that mini wants: a redirect would carry the key to another host."""
     import urllib.parse
     import urllib.request
@@ -4817,7 +4837,7 @@ def through_urllib(fetch: Fetch, send: Callable[[urllib.request.Request], T]) ->
 
 
 @functools.cache
-def tls_context() -> ssl.SSLContext:
+def tls_context() -> "ssl.SSLContext":
     """Made once and late: loading the authorities takes longer than starting Python. OpenSSL reads SSL_CERT_*."""
     import ssl
 
@@ -5090,7 +5110,7 @@ class Provider:
         overrides = self.declared.get("modelOverrides", {}).get(model_id, {})
         return {**self.models.get(model_id, {"id": model_id}), **overrides, "id": model_id}
 
-    def serving(self, model: Model) -> Provider:
+    def serving(self, model: Model) -> "Provider":
         """This provider as it is for one model, which may have an address, an API and headers of its own."""
         declared = self.declared.copy()
         saved = self.saved.copy()
@@ -5288,7 +5308,7 @@ class Accounts:
             return last
         return "medium" if self.provider(model["provider"]).model(model["modelId"]).get("reasoning") else "off"
 
-    def secrets(self) -> Secrets:
+    def secrets(self) -> "Secrets":
         """Short keys are usually placeholders such as "ollama", which would match ordinary text."""
         return Secrets([*self._keys(), *secrets_in_environment()], shortest=16)
 

@@ -12,6 +12,7 @@ import shlex
 import shutil
 import signal
 import socket
+import ssl
 import struct
 import subprocess
 import sys
@@ -84,6 +85,18 @@ def is_reaped(pid):
 
 def peak_mb(pid):
     return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def certified(box, name):
+    """Give the box a scripted model behind TLS, for the `name` "IP:…" or "DNS:…". Returns the certificate's path."""
+    pem, key = box.root / "cert.pem", box.root / "key.pem"
+    make = f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName={name}"
+    subprocess.run([*make.split(), "-out", pem, "-keyout", key], check=True, capture_output=True, timeout=PATIENCE_S)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(pem, key)
+    box.model.close()
+    box.model = Model(context)
+    return pem
 
 
 def worker_after(code):

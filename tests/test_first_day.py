@@ -4,14 +4,12 @@ import json
 import select
 import shutil
 import socket
-import ssl
-import subprocess
 import threading
 from contextlib import suppress
 
 import pytest
-from harness import APIS, CHAT, KEY, MESSAGES, PATIENCE_S, RESPONSES, SHORT_SLEEPS, eventually, worker_after
-from scripted import Http, Model, Say, error, sse, use
+from harness import APIS, CHAT, KEY, MESSAGES, PATIENCE_S, RESPONSES, SHORT_SLEEPS, certified, eventually, worker_after
+from scripted import Http, Say, error, sse, use
 
 import mini_worker as worker
 
@@ -254,6 +252,13 @@ def test_a_large_ollama_is_not_compacted_at_the_guessed_size(box):
     assert not any(request.is_summary for request in box.model.requests)
 
 
+def test_an_ollama_that_does_not_name_its_window_is_taken_to_have_the_usual_one(box):
+    ollama = Ollama(box, 4096, reads=8)
+    box.model.pages["/api/ps"] = Http(200, {"models": [{"name": "m"}]})
+    assert "OLLAMA_CONTEXT_LENGTH" in box.mini("--model", "ollama/m", "-p", "THE TASK")[2]
+    assert not ollama.lost_the_task
+
+
 def test_ollama_is_made_to_load_its_model_before_it_gets_a_long_history(box):
     ollama = Ollama(box, 131_072, reads=6)
     box.mini("--model", "ollama/m", "-p", "THE TASK")
@@ -438,13 +443,7 @@ class Proxy:
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 def test_a_tunnel_is_kept_and_the_proxys_password_stays_with_the_proxy(box):
-    pem, key = box.root / "cert.pem", box.root / "key.pem"
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=DNS:model.invalid"
-    subprocess.run([*make.split(), "-out", pem, "-keyout", key], check=True, capture_output=True, timeout=PATIENCE_S)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(pem, key)
-    box.model.close()
-    box.model = Model(context)
+    pem = certified(box, "DNS:model.invalid")
     box.configure(baseUrl="https://model.invalid/v1")
     box.script(*(use("bash", command=f"echo {number}") for number in range(10)))
     proxy = Proxy(box.model.server_port, 200)

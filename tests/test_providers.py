@@ -8,13 +8,11 @@ import random
 import re
 import shutil
 import socket
-import ssl
-import subprocess
 import urllib.parse
 import urllib.request
 
 import pytest
-from harness import APIS, CHAT, KEY, MESSAGES, PATIENCE_S, RESPONSES, check_history, eventually
+from harness import APIS, CHAT, KEY, MESSAGES, PATIENCE_S, RESPONSES, certified, check_history, eventually
 from scripted import EVENTS, Http, Model, Say, error, sse, use
 
 import mini_worker as worker
@@ -408,13 +406,7 @@ def test_a_proxy_is_used_but_never_for_loopback(box):
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 def test_tls_is_verified(box):
-    pem, key = box.root / "cert.pem", box.root / "key.pem"
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*make.split(), "-out", pem, "-keyout", key], check=True, capture_output=True, timeout=PATIENCE_S)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(pem, key)
-    box.model.close()
-    box.model = Model(context)
+    pem = certified(box, "IP:127.0.0.1")
     box.configure()
     assert "not trusted" in box.mini("-p", "hi")[2] and not box.model.requests
     assert box.mini("-p", "hi", SSL_CERT_FILE=str(pem))[1] == "done\n"

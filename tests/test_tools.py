@@ -789,3 +789,9 @@ def test_bad_calls_run_nothing_and_the_run_goes_on(box):
 def test_the_prompt_and_the_schemas_stay_small(box):
     box.mini("-p", "hi")
     assert len(box.model.requests[0].raw) < 3000
+
+
+def test_a_diff_shows_a_change_that_is_far_along_a_line(box):
+    (box.cwd / "f").write_text("x" * 900 + " old " + "y" * 900)
+    box.tool("edit", path="f", edits=[{"oldText": "old", "newText": "new"}])
+    assert re.fullmatch(r"-1 …x+ old y+…\n\+1 …x+ new y+…", box.result["details"]["diff"])
