@@ -2392,8 +2392,8 @@ class KeyDecoder:
     def feed(self, data: bytes) -> list[Key]:
         text = self._pending + self._decode(data)
         held = ""
-        if len(data) >= FULL_READ and text.endswith("\r"):  # Only what comes next can tell whether it is Enter.
-            held = "\r"
+        if len(data) >= FULL_READ:  # Only what comes next can tell whether these are keys, or part of a paste.
+            held = text.removeprefix(text.rstrip("\r\n\t"))
         keys = self._split(text.removesuffix(held), more_may_come=True)
         self._pending += held
         return with_bare_paste(keys)
@@ -2437,11 +2437,10 @@ def pasted(text: str) -> Key:
 
 
 def with_bare_paste(keys: list[Key]) -> list[Key]:
-    """Nobody types on within the instant of pressing Enter. So that is a paste, from a terminal that marks none."""
-    names = [key.name for key in keys]
-    if "enter" not in names or "text" not in names[names.index("enter") :]:
+    """Nobody types on within the instant of ending a line. So that is a paste, from a terminal that marks none."""
+    end = max((index + 1 for index, key in enumerate(keys) if key.name == "text"), default=0)
+    if not any(key.name in ("enter", "ctrl+j") for key in keys[:end]):
         return keys
-    end = len(names) - names[::-1].index("text")
     characters = {"enter": "\r", "ctrl+j": "\n", "tab": "\t"}
     joined = []
     for is_text, run in itertools.groupby(keys[:end], lambda key: bool(key.text) or key.name in characters):

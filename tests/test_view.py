@@ -397,12 +397,13 @@ def test_a_typed_bang_makes_a_shell_command(reads):
     [
         [bracketed("!ls")],
         ["!ls\rmore"],
+        ["!ls\nmore"],
         [bracketed("x!ls"), "\x01", "\x04"],
         ["!", bracketed("!ls"), "\x01", "\x04"],
         ["!x", "\x01", bracketed("!ls ")],
         [bracketed("!ls"), "\x15", "\x19"],
     ],
-    ids=["pasted", "pasted without brackets", "uncovered", "behind a typed one", "before a typed one", "yanked"],
+    ids=["pasted", "bare", "bare, with LF", "uncovered", "behind a typed one", "before a typed one", "yanked"],
 )
 def test_a_pasted_bang_never_makes_a_shell_command(reads):
     draft = typed(*reads).take()
@@ -441,8 +442,13 @@ def test_an_enter_with_text_behind_it_is_a_newline():
     assert KeyDecoder().feed(b"one\r\ttwo\r\n\rthree\r") == [Key("paste", "one\n\ttwo\n\nthree"), Key("enter")]
 
 
-def test_an_enter_at_the_end_of_a_full_read_waits_for_what_follows():
-    assert typed("x" * 4095 + "\r", "rest").text == "x" * 4095 + "\nrest"
+def test_a_bare_paste_with_line_feeds_keeps_its_tabs():
+    assert typed("all:\n\tcc main.c").text == "all:\n\tcc main.c"
+
+
+@pytest.mark.parametrize(("end", "kept"), [("\r", "\n"), ("\r\r", "\n\n"), ("\r\t", "\n\t"), ("\r\n", "\n")])
+def test_an_enter_at_the_end_of_a_full_read_waits_for_what_follows(end, kept):
+    assert typed("x" * 4094 + end, "rest").text == "x" * 4094 + kept + "rest"
 
 
 def test_an_enter_at_the_end_of_a_full_read_sends_if_nothing_follows():
