@@ -778,7 +778,7 @@ class Commands(Observer):
         await self._terminal.run(os.environ.get("PAGER") or DEFAULT_PAGER, piped=text)
 
     async def help(self) -> None:
-        purposes = {name: command.purpose for name, command in COMMANDS.items()}
+        purposes = {name: command.purpose for name, command in COMMANDS.items() if name != "/help"}
         purposes["!COMMAND"] = "run it in the shell; the model sees it with your next prompt"
         self._notices.add(help_pieces(purposes) + help_pieces(KEYS_HELP))
 
@@ -797,7 +797,9 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "/model": Command(Commands.model, "choose a model, or name one: /model PROVIDER/ID", takes_argument=True),
+    "/model": Command(
+        Commands.model, "choose a model (or Ctrl+L), or name one: /model PROVIDER/ID", takes_argument=True
+    ),
     "/login": Command(Commands.login, "add a provider's key, or a local server"),
     "/logout": Command(Commands.logout, "forget a stored login"),
     "/compact": Command(Commands.compact, "summarise the older part of the conversation"),
@@ -809,16 +811,14 @@ COMMANDS = {
     "/detach": Command(Commands.detach, "exit, and let the run go on", needs_session=False),
     "/quit": Command(Commands.quit, "exit; a run pauses, and a running command is stopped", needs_session=False),
 }
-KEYS_HELP = {
+KEYS_HELP = {  # With the commands, these fill a terminal of 80 by 24.
     "Enter": "send; while busy, steer. Alt+Enter: follow up afterwards",
-    "Ctrl+J": "new line (or Shift+Enter). Ctrl+G: edit in $EDITOR",
+    "Ctrl+J": "new line (or Shift+Enter). Ctrl+G: $EDITOR. Up, Down: history",
     "Esc": "abort. Alt+Up: only take queued text back",
     "Ctrl+C": "clear the draft, abort, or exit. Ctrl+D: exit. Ctrl+Z: suspend",
-    "Up Down": "lines, then history. Readline keys work",
-    "Tab": "complete a command, a path, or part of a file's name",
+    "Tab": "complete a command, path or file name. Shift+Tab: thinking level",
     "PgUp PgDn": "scroll, as does the wheel. Hold Shift to select text",
     "Ctrl+O": "unfold commands, their output, diffs and long prompts",
-    "Ctrl+L": "choose a model. Shift+Tab: thinking level",
 }
 COMMAND_WORD = r"/(?:[^\W\d][^\s/.]*)?(?!\S)"  # With a second slash or a dot, it is a path.
 DEFAULT_PAGER = "$(command -v less || echo more)"

@@ -372,6 +372,12 @@ def test_an_unknown_word_stays_in_the_editor_until_a_space_makes_it_a_prompt(box
     assert last_prompt(box) == " /claer"
 
 
+def test_help_fits_a_terminal_of_80_by_24(box):
+    pane = opened(box)
+    pane.tmux("resize-window", "-x", 80, "-y", 24)
+    pane.hides("─" * 80).type("/help", "Enter").shows("/model PROVIDER/ID", "!COMMAND", "Ctrl+O")
+
+
 def test_a_model_can_be_named_after_the_command(box):
     opened(box).type("/model scripted/other", "Enter").shows("other · ").type("hi", "Enter")
     assert box.requests(1)[0].body["model"] == "other"
