@@ -1455,7 +1455,7 @@ def output_pieces(text: str, unfolded: bool, limit: int = FOLDED_OUTPUT_LINES) -
     if hidden > 1:  # The mark takes a row too.
         pieces.append(fold_mark(hidden))
         lines = lines[hidden:]
-    return pieces + [Piece(one_row, line, DIM, INDENT) for line in lines]
+    return pieces + [Piece(two_rows, line, DIM, INDENT) for line in lines]
 
 
 def diff_pieces(diff: str, unfolded: bool) -> list[Piece]:
@@ -2014,9 +2014,13 @@ class Editor:
         top = min(top, here, len(rows) - height)
         top = max(top, here - height + 1, 0)
         self._top = rows[top][0]
+        in_view = rows[top : top + height]
+        leads = [" " * len(PROMPT_LEAD)] * len(in_view)
+        if top + height < len(rows):
+            leads[-1] = " ↓ "
+        leads[0] = " ↑ " if self._top else PROMPT_LEAD
         shown = []
-        for start, end in rows[top : top + height]:
-            lead = PROMPT_LEAD if start == 0 else " " * len(PROMPT_LEAD)
+        for lead, (start, end) in zip(leads, in_view, strict=True):
             shown.append([(lead, CYAN | BOLD), (self._shown(start, end), PLAIN)])
         column = len(PROMPT_LEAD) + width_of(self._shown(rows[here][0], self.cursor))
         return View(shown, here - top, column)
@@ -2639,12 +2643,14 @@ def login_choice(account: Account) -> Choice[Account]:
 
 
 def rewind_choices(branch: list[Entry]) -> list[Choice[tuple[int, str]]]:
-    """Each prompt, newest first, with its index in the branch and its text."""
+    """Each prompt, newest first, with its index in the branch and its text. After a paste, the last line says most."""
     choices = []
     for index, entry in enumerate(branch):
         if entry["type"] == "message" and is_prompt(entry["message"]):
             prompt = text_of(entry["message"])
-            choices.append(Choice(prompt[:500], "", (index, prompt)))
+            _, _, later_lines = prompt.strip().partition("\n")
+            last_line = later_lines.rpartition("\n")[2]
+            choices.append(Choice(prompt[:500], last_line[:500], (index, prompt)))
     return choices[::-1]
 
 
@@ -2682,6 +2688,11 @@ def one_row(piece: Piece, width: int) -> list[Row]:
     note = shorten(visible(piece.note), width // 2)
     text = visible(piece.text[: 4 * width + 100])  # Enough to fill the row, even if much of it takes no cell.
     return [with_note([(shorten(text, room_beside(note, width)), piece.style)], note, width)]
+
+
+def two_rows(piece: Piece, width: int) -> list[Row]:
+    text = shorten(visible(piece.text[: 8 * width + 100]), 2 * width)
+    return wrap([(text, piece.style)], width, at_spaces=False)
 
 
 def no_rows(piece: Piece, width: int) -> list[Row]:

@@ -314,6 +314,11 @@ def test_rewind_lists_prompts_from_before_a_compaction_and_no_commands():
     assert [choice.value for choice in tui.rewind_choices(branch)] == [(3, "second"), (0, "first")]
 
 
+def test_rewind_lists_a_pasted_log_with_the_question_after_it():
+    choices = tui.rewind_choices([entry(1, "user", "an error\n" * 100 + "why?")])
+    assert plain(menu_of("", choices).rows(80, 5))[0].endswith("why?")
+
+
 def test_rewind_says_that_an_old_sessions_changes_cannot_be_undone():
     report = tui.rewind_report([{"path": "/here/f.py", "undoable": False}], {"ok": True}, "/here")
     assert plain(tui.rows_of(report, 80))[-1] == " ! Changes by an older mini cannot be undone: f.py"
@@ -438,6 +443,13 @@ def test_up_moves_by_rows_once_the_cursor_is_inside_a_recalled_prompt():
     assert typed("\x1b[A\x1b[D\x1b[A", editor=with_history("older", "a\nlong\nprompt")).text == "a\nlong\nprompt"
 
 
+def test_a_draft_that_is_taller_than_the_editor_says_where_there_is_more():
+    editor = typed(bracketed("a\nb\nc\nd"))
+    assert plain(editor.view(40, 2).rows) == [" ↑ c", "   d"]
+    editor.move(0)
+    assert plain(editor.view(40, 2).rows) == [" > a", " ↓ b"]
+
+
 def test_an_enter_with_text_behind_it_is_a_newline():
     assert KeyDecoder().feed(b"one\r\ttwo\r\n\rthree\r") == [Key("paste", "one\n\ttwo\n\nthree"), Key("enter")]
 
@@ -516,6 +528,11 @@ def test_a_long_command_says_that_there_is_more(padding):
 
 def test_a_long_command_unfolds():
     assert "precious" in seen(snapshot_of(exchange("bash", {"command": "true\n" * 20 + "rm precious"})), unfolded())
+
+
+def test_a_long_line_of_output_gets_a_second_row_and_no_third():
+    screen = seen(snapshot_of(exchange("bash", {"command": "make"}, f"{'.' * 100} expected=3 {'.' * 100} far")))
+    assert [text in screen for text in ("expected=3", "…", "far")] == [True, True, False]
 
 
 def test_a_running_command_unfolds():
