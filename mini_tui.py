@@ -2063,7 +2063,8 @@ def paragraphs(texts: Iterable[str]) -> str:
 # repository's files. They are listed afresh each time and on a thread, so the list is never stale, and typing never
 # waits for it.
 
-WORD_BREAK = r"[\s\"'`(@]"
+WORD_BREAK = r"[\s\"'`(@]|^!"
+SHELL_SPECIAL = r"[\s!\"#$&'()*;<>?\[\\\]`{|}]"
 MAX_PATH_WORDS = 8
 MAX_OPTIONS = 200
 MAX_WALKED_FILES = 200_000  # Outside a repository, where the directory may be a whole disk.
@@ -2086,11 +2087,11 @@ class Completer:
         word = self._editor.text
         options = commands_like(word)
         if not options and self._client.replica:
-            word, options = completions(self._editor.before_cursor(), self._client.snapshot["cwd"])
+            word, options = completions(self._before_cursor(), self._client.snapshot["cwd"])
             if not options:
                 self._dialogs.start(self._search(self._client.snapshot["cwd"]))
         shared = os.path.commonprefix(options)  # noqa: RUF071 (by character is what is wanted)
-        self._editor.insert(shared[len(word) :])
+        self._insert(shared[len(word) :])
         if len(options) > 1:
             name_start = word.rfind("/", 1) + 1
             self._screen.hint = "  ".join(option[name_start:] for option in options[:MAX_OPTIONS])
@@ -2101,7 +2102,7 @@ class Completer:
         if not word:
             return
         asked_at = (editor.text, editor.cursor)
-        paths = await self._loop.in_thread(lambda: files_like(word, files_of(cwd)))
+        paths = await self._loop.in_thread(lambda: existing(cwd, files_like(word, files_of(cwd))))
         if asked_at != (editor.text, editor.cursor):
             return  # The user has typed on.
         if not paths:
@@ -2113,14 +2114,33 @@ class Completer:
             path = await self._dialogs.ask(menu_of(f"files like {word}", choices))
         if asked_at == (editor.text, editor.cursor):
             editor.delete(editor.cursor - len(word))
-            editor.insert(path)
+            self._insert(path)
+
+    def _before_cursor(self) -> str:
+        """With what `_insert` escaped put back."""
+        if self._editor.is_shell:
+            return re.sub(r"\\(.)", r"\1", self._editor.before_cursor())
+        return self._editor.before_cursor()
+
+    def _insert(self, name: str) -> None:
+        """In a shell command, a name must stay one word."""
+        before = re.sub(r"\\.", "", self._editor.before_cursor())
+        in_quotes = before.count('"') % 2 or before.count("'") % 2
+        if self._editor.is_shell and not in_quotes:
+            name = re.sub(SHELL_SPECIAL, r"\\\g<0>", name)
+        self._editor.insert(name)
+
+
+def existing(cwd: str, paths: list[str]) -> list[str]:
+    """git still lists a file that was deleted, until that is staged."""
+    return [path for path in paths if os.path.lexists(os.path.join(cwd, path))]
 
 
 def files_like(word: str, paths: Iterable[str]) -> list[str]:
     """Best first: those with the word in their own name, and not only in a folder's; and then the shorter."""
     word = word.lower()
     found = {path for path in paths if word in path.lower()}
-    ranked = ((word not in os.path.basename(path).lower(), len(path), path) for path in found)
+    ranked = ((word not in path.rpartition("/")[2].lower(), len(path), path) for path in found)
     return [path for _, _, path in heapq.nsmallest(MAX_OPTIONS, ranked)]
 
 
@@ -2132,8 +2152,7 @@ def files_of(cwd: str) -> Iterable[str]:
         listing = check_output(LIST_FILES, cwd=cwd, stdin=DEVNULL, stderr=DEVNULL, timeout=LISTING_S)
     except (OSError, SubprocessError):
         return itertools.islice(files_under(cwd), MAX_WALKED_FILES)
-    # One at a time, because a single call that split it all would hold up the loop's thread.
-    return (found[0] for found in re.finditer("[^\0]+", os.fsdecode(listing)))
+    return os.fsdecode(listing).split("\0")[:-1]
 
 
 def files_under(cwd: str) -> Iterator[str]:

@@ -3,9 +3,10 @@
 import os
 import shutil
 import signal
+import subprocess
 
 import pytest
-from harness import KEY, LINUX, eventually, process_table
+from harness import KEY, LINUX, PATIENCE_S, eventually, process_table
 from scripted import Say, error, use
 
 pytestmark = pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
@@ -412,6 +413,25 @@ def test_tab_offers_a_choice_of_several_files(box):
     for name in ("the_lexer.py", "test_lexer.py"):
         (box.cwd / name).touch()
     opened(box).type("read lexer", "Tab").shows("files like lexer").type("test", "Enter").shows("> read test_lexer.py")
+
+
+@pytest.mark.parametrize("typed", ["!cat not", "!cat it", "!cat it\\'s\\ m", '!cat "it'])
+def test_a_name_that_tab_puts_in_a_shell_command_is_one_word(box, typed):
+    (box.cwd / "it's my notes (2)").write_text("the contents")
+    pane = opened(box).type(typed, "Tab").shows("(2")
+    pane.type('"' * typed.count('"'), "Enter").shows("the contents")
+
+
+def test_tab_completes_the_first_word_of_a_shell_command(box):
+    (box.cwd / "build.sh").touch()
+    opened(box).type("!./bu", "Tab").shows("> !./build.sh")
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_tab_does_not_offer_a_file_that_was_deleted(box):
+    script = "touch old_lexer.py new_lexer.py && git init && git add . && rm old_lexer.py"
+    subprocess.run(script, shell=True, cwd=box.cwd, env=box.env, check=True, timeout=PATIENCE_S)
+    opened(box).type("read lexer", "Tab").shows("> read new_lexer.py")
 
 
 def test_a_second_terminal_says_that_it_joined(box):
