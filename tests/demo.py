@@ -22,6 +22,8 @@ LEXER = '''def words(text):
             found[-1] += ch
     return [word for word in found if word]
 '''
+BROKEN = 'ch == " "'
+FIXED = 'ch in " \\t"'
 CHECK = """import time
 from lex import words
 
@@ -45,39 +47,52 @@ if ch in " \\t":  # was: ch == " "
 
 - press `Esc` to abort, or type more to steer
 - quit with `Ctrl+D` and start it again, to see the run resume
+
+Afterwards, try `!cat lex.py`, `/log`, and `/rewind` to put the file back.
 """
+USERS_OWN = ("TERM", "TERMINFO", "NO_COLOR", "PAGER", "VISUAL", "EDITOR", "SSH_TTY")
 
 
 def speak(text="", *calls, thinking=""):
     return Say(re.findall(r"\s*\S+", text), list(calls), thinking, tokens=2400, pace=0.02)
 
 
+def edit(old, new):
+    return "edit", {"path": "lex.py", "edits": [{"oldText": old, "newText": new}]}
+
+
 def play(box):
-    """Chooses by the history alone, as a real model does, so it carries on after a crash."""
+    """Chooses by the history and the file alone, as a real model does, so it carries on after a crash."""
     (box.cwd / "check.py").write_text(CHECK)
-    fix = {"path": "lex.py", "edits": [{"oldText": 'ch == " "', "newText": 'ch in " \\t"'}]}
+    lexer = box.cwd / "lex.py"
+    lexer.write_text(LEXER)
+    read = ("read", {"path": "lex.py"})
     steps = [
-        speak("I'll look at the lexer first.", ("read", {"path": "lex.py"}), thinking="Tabs are probably not handled."),
-        speak("", ("edit", fix)),
+        speak("I'll look at the lexer first.", read, thinking="Tabs are probably not handled."),
+        speak("", edit(BROKEN, FIXED)),
         speak("", ("bash", {"command": "python3 check.py"})),
         speak(ANSWER),
     ]
 
     def policy(request):
-        since_prompt = itertools.takewhile(lambda m: m["role"] != "user", reversed(request.body["messages"]))
-        done = sum(m["role"] == "tool" and "interrupted" not in m["content"] for m in since_prompt)
-        if not done:
-            (box.cwd / "lex.py").write_text(LEXER)
-        return steps[min(done, 3)]
+        if request.is_summary:
+            return speak("The lexer was made to split on tabs.")
+        since_prompt = list(itertools.takewhile(lambda m: m["role"] != "user", reversed(request.body["messages"])))
+        if not since_prompt and lexer.exists() and FIXED in lexer.read_text():
+            return speak("I'll put the bug back, to have something to fix.", read, edit(FIXED, BROKEN))
+        begun = sum(m["role"] == "assistant" for m in since_prompt)
+        interrupted = sum(m["role"] == "tool" and "interrupted" in m["content"] for m in since_prompt)
+        return steps[min(max(0, begun - interrupted), 3)]
 
     box.model.policy = policy
-    box.configure(models=[{"id": "scripted-demo", "contextWindow": 32_000}])
+    made_up_prices = {"input": 3, "output": 15}
+    box.configure(models=[{"id": "scripted-demo", "contextWindow": 32_000, "cost": made_up_prices}])
 
 
 def main():
     box = Box()
     play(box)
-    env = box.env | {name: os.environ[name] for name in ("TERM", "TERMINFO", "NO_COLOR") if name in os.environ}
+    env = box.env | {name: os.environ[name] for name in USERS_OWN if name in os.environ}
     print(f"This demo's model is scripted, and it works in {box.cwd}. Type any request.")
     try:
         while subprocess.call([*box.command, "--continue", *sys.argv[1:]], cwd=box.cwd, env=env) == 0:
