@@ -1852,9 +1852,9 @@ class Draft(NamedTuple):
 class Editor:
     """Owns a draft, a cursor, and the drafts that were sent before."""
 
-    def __init__(self, text: str = "", masked: bool = False) -> None:
-        self.text = text
-        self.cursor = len(text)
+    def __init__(self, masked: bool = False) -> None:
+        self.text = ""
+        self.cursor = 0
         self.is_shell = False
         self.history: list[Draft] = []
         self._masked = masked
@@ -2355,9 +2355,8 @@ TOKEN = (
     r"|."  # a control character
 )
 UNFINISHED = r"(?s)\x1b\x1b?(\[[0-?]*[ -/]*|O|\[\[|\[M.{0,2})?"
-ENCODED_CONTROL = (
-    r"\x1b\[(?:27;5;(10[569])~|(10[569]);5u)"  # Tab or a line end, as a multiplexer may put it in a paste.
-)
+# Tab or a line end, as a multiplexer may put it in a paste.
+ENCODED_CONTROL = r"\x1b\[(?:27;5;(10[569])~|(10[569]);5u)"
 FULL_READ = 1000  # A terminal's buffer holds little more, so a read of this many bytes may end in mid-paste.
 ESCAPE_WAIT_S = 0.03  # For what may be a key by itself,
 REMOTE_ESCAPE_WAIT_S = 0.1  # and the same over ssh.

@@ -51,6 +51,12 @@ def render(text, width=40):
     return [row for piece in Markdown().update(text) for row in layout(piece, width)]
 
 
+def editor_with(text, masked=False):
+    editor = Editor(masked)
+    editor.set(text)
+    return editor
+
+
 def entry(number, role, text="", **fields):
     message = {"role": role, "content": [{"type": "text", "text": text}], "stopReason": "stop", "usage": NO_USAGE}
     message |= fields
@@ -260,7 +266,7 @@ def test_no_input_raises(seed):
     ],
 )
 def test_editing(before, keys, after):
-    editor = Editor(before.replace("|", ""))
+    editor = editor_with(before.replace("|", ""))
     editor.cursor = before.index("|")
     for name in keys.split():
         editor.press(Key(name))
@@ -268,7 +274,7 @@ def test_editing(before, keys, after):
 
 
 def test_history_gives_the_draft_back():
-    editor = Editor("sent")
+    editor = editor_with("sent")
     editor.take()
     editor.insert("draft")
     assert [editor.vertical(step) or editor.text for step in (-1, -1, 1, 1)] == ["sent", "sent", "draft", "draft"]
@@ -286,9 +292,9 @@ def test_a_listed_model_comes_before_the_name_as_typed():
 
 
 def test_the_editor_wraps_at_words_and_masks_secrets():
-    assert plain(Editor("one two three").view(13, 5)[0]) == [" > one two", "   three"]
-    assert Editor("one 漢字").view(40, 5)[1:] == (0, 11)
-    assert plain(Editor("secret", masked=True).view(40, 5)[0]) == [" > ••••••"]
+    assert plain(editor_with("one two three").view(13, 5)[0]) == [" > one two", "   three"]
+    assert editor_with("one 漢字").view(40, 5)[1:] == (0, 11)
+    assert plain(editor_with("secret", masked=True).view(40, 5)[0]) == [" > ••••••"]
 
 
 def test_a_dialog_filters_by_every_word():
