@@ -1460,14 +1460,25 @@ def output_pieces(text: str, unfolded: bool, limit: int = FOLDED_OUTPUT_LINES) -
 
 def diff_pieces(diff: str, unfolded: bool) -> list[Piece]:
     pieces = []
-    for line in filter(None, diff.split("\n")):
-        sign = line[0]
-        number, _, text = line[1:].partition(" ")
+    for sign, number, text in diff_lines(diff):
         style = DIFF_COLOURS.get(sign, DIM)
         pieces.append(Piece(code, text, style, visible(f"{number:>6} {sign} "), style))
     if unfolded:
         return pieces
     return first_of(pieces, FOLDED_DIFF_LINES)
+
+
+def diff_lines(diff: str) -> Iterator[tuple[str, str, str]]:
+    """Each line's sign, number and text, with a mark wherever the numbers skip."""
+    expected = None
+    for line in filter(None, diff.split("\n")):
+        sign = line[0]
+        number, _, text = line[1:].partition(" ")
+        if sign != "-" and number.isdecimal():  # A removed line has its number in the old file.
+            if expected and int(number) > expected:
+                yield " ", "", "⋮"
+            expected = int(number) + 1
+        yield sign, number, text
 
 
 def diff_size(diff: str) -> str:
@@ -1816,7 +1827,8 @@ def result_as_markdown(result: ToolResultMessage, arguments: Json) -> list[str]:
         return ["### bash", fenced(subject_of(arguments), "sh"), fenced(text_of(result))]
     heading = f"### {name} {subject_of(arguments)}"
     if "diff" in details:
-        return [heading, fenced(re.sub(r"(?m)^(.)\d+ ", r"\1", details["diff"]), "diff")]
+        lines = [sign + text for sign, _, text in diff_lines(details["diff"])]
+        return [heading, fenced("\n".join(lines), "diff")]
     if name == "write" and not result["isError"]:
         return [heading, fenced(str(arguments.get("content", "")))]
     return [heading, fenced(text_of(result))]
@@ -2666,9 +2678,8 @@ def rewind_choices(branch: list[Entry]) -> list[Choice[tuple[int, str]]]:
     for index, entry in enumerate(branch):
         if entry["type"] == "message" and is_prompt(entry["message"]):
             prompt = text_of(entry["message"])
-            _, _, later_lines = prompt.strip().partition("\n")
-            last_line = later_lines.rpartition("\n")[2]
-            choices.append(Choice(prompt[:500], last_line[:500], (index, prompt)))
+            start, *last_line = prompt.strip().rsplit("\n", 1)
+            choices.append(Choice(start[:500], "".join(last_line)[:500], (index, prompt)))
     return choices[::-1]
 
 

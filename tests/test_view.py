@@ -555,6 +555,12 @@ def test_a_rewritten_file_is_shown_as_a_diff():
     assert "2 - precious" in seen(snapshot_of(transcript))
 
 
+def test_changes_that_are_far_apart_have_a_mark_between_them():
+    transcript = exchange("write", {"path": "f"}, details={"diff": "-1 a\n-2 b\n 1 c\n 40 d\n-42 e\n+41 f"})
+    assert seen(snapshot_of(transcript)).count("⋮") == 1
+    assert "-b\n c\n ⋮\n d\n-e\n" in tui.branch_as_markdown(transcript)
+
+
 def test_an_arriving_call_shows_its_progress():
     snapshot = snapshot_of([], "")
     call = {"type": "toolCall", "id": "c", "name": "write", "arguments": {}, "received": 12_000}
