@@ -2237,6 +2237,8 @@ class Drafts:
 
     def recover(self) -> str:
         """The drafts of this directory's dead terminals, which become this one's."""
+        if self._is_lent:  # There is nowhere to keep them, so they wait for the next terminal.
+            return ""
         abandoned = list(abandoned_folders(self._directory))
         text = paragraphs(read_draft(folder.draft_path) for folder in abandoned)
         self._keep(paragraphs([text, self._unsent()]))

@@ -372,6 +372,13 @@ def test_a_draft_that_nobody_came_back_for_is_removed_in_the_end(home, monkeypat
     assert not list(home.glob("drafts/*"))
 
 
+def test_connecting_does_not_take_the_draft_from_under_an_editor(home):
+    drafts = drafts_of("")
+    with drafts.lent("in the editor") as path:
+        drafts.recover()
+        assert tui.read_draft(path) == "in the editor"
+
+
 def test_a_draft_is_private(home):
     drafts_of("mine").save()
     assert {path.stat().st_mode & 0o777 for path in home.rglob("*")} == {0o700, 0o600}
