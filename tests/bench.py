@@ -1,19 +1,20 @@
-"""Times each feature at a usual size and at ten times that, with no peer (Linux only).
+"""Times each feature at a usual size and at a large one, with no peer (Linux only).
 
     python3 tests/bench.py [PART OF A NAME]
 
 A case yields (label, milliseconds or megabytes). The last column is the ratio within this run: about 1 for what must
-not depend on the size, and at most about 10 for the rest. The tool cases write up to 1 GB under /tmp.
+not depend on the size, and at most the ratio of the sizes for the rest. It writes up to 1 GB under /tmp.
 """
 
 import json
 import statistics
+import subprocess
 import sys
 import time
 from functools import partial
 
-from harness import APIS, Box, Pty, peak_mb
-from scripted import EVENTS, Http, Say, serial, sse, use
+from harness import APIS, PATIENCE_S, Box, Pty, peak_mb
+from scripted import EVENTS, Http, Say, sse, use
 
 CASES = []
 
@@ -38,50 +39,148 @@ def ready_made(say, api=APIS[0]):
 
 
 def terminal(box, *flags, until="actor"):
-    (pty := Pty(box, *flags)).until(until)
+    pty = Pty(box, *flags)
+    pty.until(until)
     return pty
 
 
-def ask(box, pty, reply=None):
-    box.script(*filter(None, [reply]), Say(mark := "ΩΨΦ"[next(serial) % 3] + "ЖЯ"))
-    return timed(lambda: (pty.write("go\r"), pty.until(mark[1:])))
+def settle(pty):
+    while pty.read(0.05):
+        pass
+
+
+def response(pty, keys, text):
+    """From keys to a text on the screen. curses writes only cells that change, so the text must be new and unbroken."""
+    return timed(lambda: (pty.write(keys), pty.until(text)))
+
+
+def command(pty, line, text):
+    """The stopwatch starts at Enter."""
+    pty.write(line)
+    settle(pty)
+    return response(pty, "\r", text)
+
+
+def ask(box, pty, *replies):
+    box.script(*replies, Say("ЖЯ"))
+    return response(pty, "go\r", "ЖЯ")
 
 
 def keystroke(pty):
-    return statistics.median(timed(lambda c=c: (pty.write(c), pty.until(c))) for c in "αβγδεζηθικλμν")
+    """It leaves the editor as it was."""
+    letters = "αβγδεζηθικλμνξοπρστυφχψω"
+    settle(pty)
+    median = statistics.median(response(pty, letter, letter) for letter in letters)
+    pty.write("\x7f" * len(letters))
+    settle(pty)
+    return median
 
 
 def resize(pty):
-    while pty.read(0.1):
-        pass
-    return statistics.median(timed(lambda w=w: (pty.resize(w, 40), pty.until("actor"))) for w in range(100, 107))
+    settle(pty)
+    return statistics.median(timed(lambda w=w: (pty.resize(w, 40), pty.until("actor"))) for w in range(114, 121))
 
 
 def long_session(box, turns):
+    """Every tenth turn changes a file."""
     wire = box.attach()
-    box.model.policy = lambda request: box.model.requests.clear() or Say("An **answer** of a few lines.\n" * 10)
-    for n in range(turns):
+    for n in range(1, turns + 1):
+        if n % 10 == 0:
+            box.script(use("write", path=f"file{n % 100}", content=f"as of turn {n}\n"))
+        box.script(ready_made(Say("An **answer** of a few lines.\n" * 10)))
         wire.call("lane.prompt", f"question {n}")
+        box.model.requests.clear()
     return wire
 
 
 @case("turns in the session", 200, 2000)
 def turns(box, size):
-    wire = long_session(box, size)
-    yield "socket: one more turn", statistics.median(timed(lambda: wire.call("lane.prompt", "x")) for _ in range(9))
+    """Building the session takes longer than all the rest, so every figure is taken from one."""
+    yield from over_the_socket(long_session(box, size))
+    yield from reopening(box)
+    yield from in_the_terminal(box)
+    box.configure(window=size * 100)
+    box.stop_server()
+    wire = box.attach(latest=True)
+    yield "socket: compaction", timed(lambda: succeed(wire, "lane.compact"))
+
+
+def succeed(wire, method, *arguments):
+    outcome = wire.call(method, *arguments)
+    assert outcome["ok"], outcome
+
+
+def shell(wire, line):
+    """The call answers once the command is on record. An event says that it has ended."""
+    seen = len(wire.frames)
+    succeed(wire, "lane.shell", line)
+    while "shell_end" not in str(wire.frames[seen:]):
+        assert wire.open
+        time.sleep(0.0002)
+
+
+def over_the_socket(wire):
+    yield "socket: one more turn", statistics.median(timed(lambda: succeed(wire, "lane.prompt", "x")) for _ in range(9))
+    yield "socket: !command", statistics.median(timed(lambda: shell(wire, "true")) for _ in range(9))
     yield "socket: snapshot", timed(wire.snapshot)
     wire.leave()
+
+
+def reopening(box):
     box.stop_server()
     yield "-p: cold, with --continue", timed(lambda: box.mini("-c", "-p", "more"))
     box.stop_server()
     yield "terminal: reopen, to first paint", timed(lambda: terminal(box, "-c").close())
+
+
+def in_the_terminal(box):
+    box.env["PAGER"] = "cat >/dev/null; echo ПЖ"
     pty = terminal(box, "-c")
-    time.sleep(0.5)  # The older entries load after the first paint.
+    command(pty, "!printf '\\316\\251'", "Ω")  # It waits for the older entries, which load after the first paint.
     yield "terminal: keystroke", keystroke(pty)
     yield "terminal: resize", resize(pty)
-    box.configure(window=size * 100)
-    wire = box.attach(latest=True)
-    yield "socket: compaction", timed(lambda: wire.call("lane.compact")["ok"] or sys.exit("not compacted"))
+    yield "terminal: !command", command(pty, "!printf '\\316\\236'", "Ξ")
+    yield "terminal: /log, to the pager's end", command(pty, "/log", "ПЖ")
+    usage = {"prompt_tokens": 50, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 40}}
+    finish = {"choices": [{"delta": {"content": "done"}, "finish_reason": "stop"}], "usage": usage}
+    box.script(use("write", path="last", content="to be undone"), Http(200, sse(finish, "[DONE]")))
+    yield "terminal: a turn with a write, to the footer's figures", command(pty, "go", "cached")
+    yield "terminal: /rewind, to its list", command(pty, "/rewind", "which")
+    yield "terminal: keystroke in that list", keystroke(pty)
+    command(pty, "", "undone")
+    yield "terminal: /rewind, to the file put back", command(pty, "", "✓")
+    pty.write("\x03")  # The prompt came back to the editor.
+    yield "terminal: a second one joins", timed(lambda: terminal(box, until="steer").close())
+    settle(pty)
+    yield "terminal: exit", timed(lambda: (pty.write("\x04"), pty.until("--session"), pty.process.wait()))
+
+
+@case("files in the repository", 1000, 100_000)
+def repository(box, size):
+    for n in range(size):
+        path = box.cwd / f"src/part{n // 100}/module{n}.py"
+        if n % 100 == 0:
+            path.parent.mkdir(parents=True)
+        path.touch()
+    (box.cwd / "src/part0/the_lexer_Ω.py").touch()
+    for words in (["init"], ["add", "."]):
+        subprocess.run(["git", *words], cwd=box.cwd, env=box.env, capture_output=True, check=True, timeout=PATIENCE_S)
+    pty = terminal(box)
+    yield "terminal: keystroke", keystroke(pty)
+    yield "terminal: Tab, on the start of a path", response(pty, "src/part0/the\t", "Ω")
+    pty.write("\x03")
+    settle(pty)
+    yield "terminal: Tab, on part of one name", response(pty, "lexer\t", "Ω")
+    yield "terminal: Tab, on part of every name", response(pty, " dule\t", "cancels")
+    pty.write("\x03 nowhere\t")
+    yield "terminal: slowest keystroke while Tab searches", max(typing(pty))
+
+
+def typing(pty):
+    """Half a second of it."""
+    for point in range(0x430, 0x450):  # Cyrillic letters, of which the screen has none yet.
+        time.sleep(0.015)
+        yield response(pty, chr(point), chr(point))
 
 
 @case("stored sessions", 200, 2000)
@@ -106,7 +205,7 @@ def answer(box, size, start, unit):
     wire, pty = box.attach(print=True), terminal(box)
     yield "socket", timed(lambda: wire.call("lane.prompt", "go"))
     yield "-p", timed(lambda: box.mini("-p", "go"))
-    yield "terminal", timed(lambda: (pty.write("go\r"), pty.until("ЖЯ")))
+    yield "terminal", response(pty, "go\r", "ЖЯ")
     yield "terminal: keystroke after it", keystroke(pty)
 
 
@@ -122,7 +221,7 @@ def apis(box, size):
 @case("prompt, bytes", 100_000, 1_000_000)
 def paste(box, size):
     text, wire, pty = "pasted words é\n" * (size // 16), box.attach(print=True), terminal(box)
-    yield "terminal: paste", timed(lambda: (pty.write(f"\x1b[200~{text}ΞΠ\x1b[201~"), pty.until("ΞΠ")))
+    yield "terminal: paste", response(pty, f"\x1b[200~{text}ΞΠ\x1b[201~", "ΞΠ")
     yield "terminal: keystroke in it", keystroke(pty)
     yield "terminal: send", ask(box, pty)
     yield "-p: piped", timed(lambda: box.mini("-p", "go", stdin=text))
@@ -135,7 +234,9 @@ def write(box, size):
     wire, pty = box.attach(print=True), terminal(box)
     yield "terminal", ask(box, pty, reply)
     box.script(reply, Say("ok"), reply)
+    (box.cwd / "f").unlink()  # A session may not replace a file that it has not read.
     yield "-p", timed(lambda: box.mini("-p", "go"))
+    (box.cwd / "f").unlink()
     yield "socket", timed(lambda: wire.call("lane.prompt", "go"))
 
 
@@ -182,6 +283,18 @@ def read_tool(box, size):
 def edit_tool(box, size):
     fill(box.cwd / "f", size)
     yield from measure_tool(box, "edit", path="f", edits=[{"oldText": "last", "newText": "final"}])
+
+
+@case("tool: lines of a file", 200, 200_000)
+def missed_edit(box, size):
+    """The error quotes the nearest lines, which takes a search."""
+    lines = [f"    total_{n} = price({n}) * count\n" for n in range(size)]
+    (box.cwd / "f.py").write_text("".join(lines))
+    misquoted = "".join(lines[-20:-15]).replace("count", "amount")
+    box.tool("read", path="f.py")
+    edits = [{"oldText": misquoted, "newText": "pass\n"}]
+    yield "a missed edit: ms", timed(lambda: box.tool("edit", path="f.py", edits=edits))
+    assert box.result["isError"], json.dumps(box.result)
 
 
 @case("tool: bytes written", 10_000, 5_000_000)
