@@ -14,11 +14,12 @@ import resource
 import signal
 import socket
 import stat
+import subprocess
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from mini_proto import (
     MAX_NAME_LENGTH,
@@ -48,9 +49,6 @@ from mini_proto import (
     state_path,
     validate,
 )
-
-if TYPE_CHECKING:  # Only the server needs it, and every presentation that forks one loads this module.
-    import subprocess
 
 # --- Routing ---
 # A presentation has one connection, and reaches every service through it. The server provides `sessions` itself. Its
@@ -348,10 +346,8 @@ class Workers:
         return None
 
 
-def start_process(command: list[str], options: AttachOptions) -> "tuple[subprocess.Popen[bytes], tuple[int, int]]":
+def start_process(command: list[str], options: AttachOptions) -> tuple[subprocess.Popen[bytes], tuple[int, int]]:
     """Start a worker as its presentation would have. Returns it, and the pipes from it and to it."""
-    import subprocess
-
     try:
         with open(open_log(), "wb") as log:
             process = subprocess.Popen(
@@ -694,8 +690,6 @@ def serve(office: Office, worker_command: list[str]) -> None:
     os.chdir("/")
     loop = Loop()
     office.listener.listen(socket.SOMAXCONN)  # Again, so that a client asking who listens is told of this process.
-    import subprocess  # noqa: F401 (now, while the first presentation is still connecting)
-
     server = Server(loop, office.listener, worker_command)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         loop.on_signal(number, lambda: server.retired.resolve(None))
