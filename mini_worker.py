@@ -4586,6 +4586,8 @@ class Http:
 
     def _new_link(self, fetch: Fetch) -> "Link":
         """The first has to load the authorities and urllib. Both are slow, so they load side by side."""
+        import ssl  # noqa: F401 (first, so that the thread is soon in OpenSSL, where it needs no turn of Python's)
+
         link = Link()
         if fetch.url.startswith("https:"):
             self._loop.in_thread(link.authorities)
