@@ -1731,7 +1731,11 @@ class Toolbox:
     def unfinished(self, call: ToolCall, why: str) -> ToolResultMessage:
         """The result of a call that began and did not end, with whatever it had printed."""
         verdict = f"[{why} It may have taken effect: check before repeating it.]"
-        text = f"{recall_output(self._lane, call['id'])}\n{verdict}"
+        traces = recall_output(self._lane, call["id"])
+        record = self._lane.file_records.get(call["id"])
+        if record and record["type"] == "file_change":
+            traces = after_cut_save(os.path.join(self._lane.cwd, record["path"]), self._lane.notify)
+        text = f"{traces}\n{verdict}"
         return result_message(call, text.removeprefix("\n"), failed=True)
 
     def forget_output(self) -> None:
@@ -2644,6 +2648,7 @@ def put_files_back(lane: Lane, new_tip: str | None) -> Outcome:
             by_file.setdefault(os.path.join(lane.cwd, touch.name), []).append(touch)
     outcome: Outcome = {"ok": True, "restored": [], "left": []}
     for path, touches in reversed(by_file.items()):  # Newest first, so a new folder is empty in its turn.
+        after_cut_save(path, lane.notify)  # This may be the second try at a restore.
         restored = False
         with suppress(OSError, ValueError, Failure):
             restored = put_back(path, touches)
@@ -3151,9 +3156,32 @@ def write_new(path: str, data: bytes, mode: int = 0o600) -> None:
             raise
 
 
+def tag_for(path: str) -> str:
+    """It is in the name of whatever a save makes on the way, so that the next worker can find that."""
+    return digest_of(os.fsencode(path))[:8]
+
+
+def after_cut_save(path: str, notify: Callable[[str], None]) -> str:
+    """Clear away what a killed save has left. If it was writing in place, say so, and return the same words.
+
+    The old content is not put back, since the user may have changed the file since.
+    """
+    import glob
+
+    for scratch in glob.glob(f"{glob.escape(os.path.dirname(path))}/.mini-{tag_for(path)}-*.tmp"):
+        with suppress(OSError):
+            os.unlink(scratch)
+    backups = glob.glob(f"{glob.escape(state_path())}/backup-{tag_for(path)}-*")
+    if not backups:
+        return ""
+    warning = f"A save of {path} was cut off, so it may be half written. Its old content is in {' or '.join(backups)}."
+    notify(warning)
+    return warning
+
+
 def replace_file(path: str, data: bytes, mode: int, prepare: Callable[[str], object] = str) -> None:
     """Swap in new content in one step. `prepare` may adjust the new file first."""
-    scratch = os.path.join(os.path.dirname(path), f".mini-{new_id()}.tmp")
+    scratch = os.path.join(os.path.dirname(path), f".mini-{tag_for(path)}-{new_id()}.tmp")
     write_new(scratch, data, mode)
     try:
         prepare(scratch)
@@ -3200,7 +3228,7 @@ def save(path: str, data: bytes) -> None:
 def save_in_place(file: io.FileIO, path: str, data: bytes) -> None:
     """Until it is done, the old content is kept in the state folder."""
     old = file.readall()
-    backup = state_path(f"backup-{new_id()}-{os.path.basename(path)[-40:]}")
+    backup = state_path(f"backup-{tag_for(path)}-{new_id()}-{os.path.basename(path)[-40:]}")
     write_new(backup, old)
     sync_folder(state_path())
     try:
@@ -4153,7 +4181,7 @@ MESSAGES_KINDS: dict[str, BlockKind] = {
 def messages_body(target: Target, request: Request, history: list[Json]) -> Json:
     limit = target.output_limit(request)
     system: Json = {"type": "text", "text": request.system}
-    body: Json = {"max_tokens": limit, "system": [system], **messages_thinking(target, limit)}
+    body: Json = {"max_tokens": limit, "system": [system], **messages_thinking(target, limit, history)}
     if request.tools:
         body["tools"] = [messages_tool(target, tool) for tool in request.tools]
     cache = None if request.is_one_off else target.choose("cache", "at the top", "on blocks")
@@ -4168,12 +4196,12 @@ def messages_body(target: Target, request: Request, history: list[Json]) -> Json
     return body
 
 
-def messages_thinking(target: Target, limit: int) -> Json:
+def messages_thinking(target: Target, limit: int, history: list[Json]) -> Json:
     if target.level == "off":
         return {}
     kind = target.choose("thinking kind", "adaptive", "with a budget")
     budget = min(THINKING_BUDGETS.get(target.level, 0), limit // 2)  # It must leave room for the answer.
-    if kind == "with a budget" and budget >= LEAST_THINKING_BUDGET:
+    if kind == "with a budget" and budget >= LEAST_THINKING_BUDGET and not began_without_thinking(history):
         return {"thinking": {"type": "enabled", "budget_tokens": budget}}
     if kind != "adaptive":
         return {}
@@ -4182,6 +4210,18 @@ def messages_thinking(target: Target, limit: int) -> Json:
     if effort:
         fields["output_config"] = {"effort": effort}
     return fields
+
+
+def began_without_thinking(history: list[Json]) -> bool:
+    """Whether the turn since the last prompt did, as after a compaction. With a budget, it cannot start in mid-turn."""
+    first_block = "thinking"
+    for message in reversed(history):
+        kind = message["content"][0]["type"]
+        if message["role"] == "assistant":
+            first_block = kind
+        elif kind != "tool_result":
+            break
+    return not first_block.endswith("thinking")
 
 
 def messages_tool(target: Target, tool: Json) -> Json:

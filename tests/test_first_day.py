@@ -131,6 +131,26 @@ def test_stale_thinking_is_dropped_and_thinking_goes_on(box):
     assert box.model.requests[-1].body["thinking"]["type"] == "adaptive"
 
 
+def test_thinking_with_a_budget_pauses_for_a_turn_that_a_compaction_has_left_without_any(box):
+    wire = thinking_session(box, MESSAGES)
+    call = ("bash", {"command": "true"})
+    turns = [Say("word " * 20_000), Say(calls=[call], thinking="hm", tokens=199_000), Say("done"), Say("again")]
+
+    def older_claude(request):
+        *_, before, last = [{}, *request.body["messages"]]
+        if "adaptive" in request.text:
+            return error(400, "adaptive thinking is not supported on this model")
+        is_mid_turn = last["content"][0]["type"] == "tool_result"
+        if is_mid_turn and "thinking" in request.body and before["content"][0]["type"] != "thinking":
+            return error(400, "A final `assistant` message must start with a thinking block.")
+        return Say("So far.") if request.is_summary else turns.pop(0)
+
+    box.model.policy = older_claude
+    assert [wire.call("lane.prompt", text) for text in ("one", "two", "three")] == [OK] * 3
+    assert wire.events("compaction_end")
+    assert ["thinking" in request.body for request in box.model.requests[-2:]] == [False, True]
+
+
 # --- The output limit ---
 
 

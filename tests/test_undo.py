@@ -700,3 +700,31 @@ def test_no_order_of_events_loses_a_byte_that_the_model_was_not_shown(box, seed)
         walk.step()
     print(dict(walk.tally))
     assert walk.tally["write done"] and walk.tally["edit done"], "the walk tried too little"
+
+
+def resumed_after_a_kill_in(box, function):
+    """The model edits the file f, and its worker dies as soon as the save reaches that function."""
+    dies = f"import os, mini_worker; {function} = lambda *_: os._exit(1)"
+    wire = box.attach(command=worker_after(dies))
+    box.script(use("edit", path="f", edits=[{"oldText": "old", "newText": "new"}]))
+    wire.start("lane.steer", "go")
+    eventually(lambda: not wire.open)
+    resumed = box.attach(wire.session)
+    resumed.idle()
+    return resumed
+
+
+def test_a_save_that_is_killed_leaves_nothing_in_the_project(box):
+    (box.cwd / "f").write_text("old")
+    resumed_after_a_kill_in(box, "os.replace")
+    assert {path.name: path.read_text() for path in box.cwd.iterdir()} == {"f": "old"}
+
+
+def test_after_a_kill_in_a_save_in_place_the_user_and_the_model_are_told_where_the_old_content_is(box):
+    (box.cwd / "f").write_text("old")
+    (box.cwd / "link").hardlink_to(box.cwd / "f")
+    wire = resumed_after_a_kill_in(box, "mini_worker.overwrite")
+    (backup,) = box.state.glob("backup-*")
+    assert backup.read_text() == "old"
+    assert str(backup) in wire.events("notice")[0]["message"]
+    assert str(backup) in wire.texts("toolResult")[0]
