@@ -92,7 +92,8 @@ def terminal_mode(loop: Loop, flags: dict[str, str], prompt: str) -> int:
     except ImportError:
         raise Failure("This Python has no curses module. Install one that has, or use -p TEXT.") from None
     join = not (prompt or "--new" in flags or "--continue" in flags)
-    client = start_client(loop, flags, {"screen": True, "join": join}, preview=os.get_terminal_size(1).lines)
+    screenful = os.get_terminal_size(1).lines // 2  # Of entries, which are a row each and a blank one between.
+    client = start_client(loop, flags, {"screen": True, "join": join}, preview=screenful)
     import mini_tui
 
     return mini_tui.main(loop, client, prompt)

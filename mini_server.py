@@ -600,11 +600,12 @@ def elect() -> Office | None:
     check_state_folder()
     try:
         make_state_folder()
+        path = socket_path()
         with election_lock():
-            if is_alive(socket_path()):
+            if is_alive(path):
                 return None
             remove_the_dead()
-            office = take_office(socket_path())
+            office = take_office(path)
             link_plain_socket()
             return office
     except OSError as error:
