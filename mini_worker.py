@@ -922,6 +922,9 @@ class Subscriptions:
         for event in held:
             self._deliver(subscription_id, event)
 
+    def are_open(self) -> bool:
+        return bool(self._by_id)
+
     def publish(self, event: Event) -> None:
         event["lane"] = "main"
         if event["type"] == "notice" and not self._by_id:
@@ -1151,6 +1154,8 @@ class LaneService:
     @command
     async def setModel(self, model: ModelRef, keep_default: bool = False) -> None:
         self._session.models.choose_model(model, keep_default)
+        if self._subscriptions.are_open():  # Otherwise a first snapshot is awaited, and `start` will do this.
+            self._session.asker.get_ready()
 
     @command
     async def setThinkingLevel(self, level: str) -> None:
@@ -2425,8 +2430,8 @@ MAX_SKIPPED_LINES = 30  # As many as a comment that the model dropped may have.
 MIN_LIKENESS = 0.55
 MAX_NAMES_COMPARED = 20_000
 SQUEEZED = {
-    **dict.fromkeys(map(ord, " \t\r\f\v'\"`‘’‚“”„«»\xad\u200b\u200c\u200d\u200e\u200f\u2060\ufe0f\ufeff")),
-    **dict.fromkeys(map(ord, "‐‒–—―−"), "-"),
+    **dict.fromkeys(" \t\r\f\v'\"`‘’‚“”„«»\xad\u200b\u200c\u200d\u200e\u200f\u2060\ufe0f\ufeff", ""),
+    **dict.fromkeys("‐‒–—―−", "-"),
 }
 
 
@@ -2434,7 +2439,10 @@ def squeeze(text: str) -> str:
     """Line ends stay. Look-alikes, such as a no-break space or a ligature, first become what they look like."""
     import unicodedata
 
-    return unicodedata.normalize("NFKD", text).translate(SQUEEZED).lower()
+    text = unicodedata.normalize("NFKD", text)
+    for character, replacement in SQUEEZED.items():  # `translate` is far slower, on any text that is not all ASCII.
+        text = text.replace(character, replacement)
+    return text.lower()
 
 
 def explain_miss(text: str, old: str) -> str:
@@ -2825,7 +2833,7 @@ class Shell:
         self._guard.terminate()
         deadline = self._loop.time() + STOP_GRACE_S
         try:
-            while self._loop.time() < deadline and (group_exists(group) or not pipe.ended.done):
+            while self._loop.time() < deadline and (not pipe.ended.done or is_running(group)):
                 await self._loop.sleep(0.01)
         finally:
             guard = self._guard.release()
@@ -2858,12 +2866,24 @@ def script_for(command: str) -> bytes:
     return f"{{ exec </dev/null; eval ' {quoted}'; }}\n".encode()
 
 
-def group_exists(group: int) -> bool:
+def is_running(group: int) -> bool:
+    """A dead orphan stays in its group until process 1 reaps it, which in a container may be never."""
     try:
         os.killpg(group, 0)
     except OSError:
         return False
-    return True
+    return set(states_in(group)) != {b"Z"}
+
+
+def states_in(group: int) -> Iterator[bytes]:
+    """Of its processes. Without Linux's /proc, there are none."""
+    import glob
+
+    for path in glob.glob("/proc/[0-9]*/stat"):
+        with suppress(OSError, ValueError), open(path, "rb") as file:
+            state, _, own_group, *_ = file.read().rpartition(b")")[2].split()
+            if int(own_group) == group:
+                yield state
 
 
 def spawn(
@@ -3425,7 +3445,7 @@ class Asker:
         return {"provider": model["provider"], "model": model["modelId"], "api": ""}
 
     def get_ready(self) -> None:
-        """Once a presentation has its snapshot: load what is slow, and connect, while the user types."""
+        """Load what is slow, and connect, while the user types."""
 
         def connect() -> None:
             with suppress(Failure):  # The first request will say what is wrong.
@@ -4960,7 +4980,7 @@ def tidied(value: object, where: str) -> object:
         return {name: field for name, field in fields.items() if field not in unset}
     if isinstance(value, list):
         return [tidied(item, f"{where}[{index}]") for index, item in enumerate(value)]
-    if isinstance(value, int | float) and re.search(SIZE_SETTING, where) and not 0 < value < MAX_SETTING:
+    if isinstance(value, int | float) and not 0 < value < MAX_SETTING and re.search(SIZE_SETTING, where):
         raise Failure(f"{where} must be a positive number.")
     return value.strip() if isinstance(value, str) else value
 

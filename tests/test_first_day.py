@@ -408,6 +408,15 @@ def test_a_connection_is_opened_before_the_first_prompt_and_kept(box):
     assert len(box.model.connections) < 5  # Another is opened only if the end of a body is late.
 
 
+def test_choosing_a_model_at_another_address_connects_to_it_before_the_next_prompt(box):
+    here = {"baseUrl": box.model.url, "api": CHAT, "models": [{"id": "actor"}]}
+    box.providers(here=here, there=here | {"baseUrl": box.model.url.replace("127.0.0.1", "localhost")})
+    wire = box.attach()
+    eventually(lambda: len(box.model.connections) == 1)
+    assert wire.call("lane.setModel", {"provider": "there", "modelId": "actor"}) == OK
+    eventually(lambda: len(box.model.connections) == 2)
+
+
 @pytest.mark.parametrize("how", ["closed", "408", "400"])
 def test_a_kept_connection_that_has_died_costs_no_retry(box, how):
     wire = box.attach()

@@ -4,11 +4,14 @@ import fcntl
 import json
 import os
 import signal
+import subprocess
 import time
 
 import pytest
 from harness import LINUX, PATIENCE_S, check_history, eventually, output_of, running
 from scripted import Say, error, use
+
+import mini_worker as worker
 
 needs_linux = pytest.mark.skipif(not LINUX, reason="needs Linux")
 
@@ -132,6 +135,15 @@ def test_a_command_that_ignores_sigterm_does_not_outlive_a_quit(box):
     pid = started(box)
     wire.leave()
     eventually(lambda: not running(pid))
+
+
+@needs_linux
+def test_the_grace_is_not_spent_on_a_dead_process_that_nobody_has_reaped():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as command:
+        assert worker.is_running(command.pid)
+        command.kill()
+        os.waitid(os.P_PID, command.pid, os.WEXITED | os.WNOWAIT)
+        assert not worker.is_running(command.pid)
 
 
 def test_a_quit_pauses_a_run_and_does_not_abort_it(box):
