@@ -50,12 +50,10 @@ import heapq
 import json
 import os
 import re
-import resource
 import selectors
 import time
 import types
 import typing
-import zlib
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import chdir, suppress
@@ -73,7 +71,7 @@ from typing import (
     cast,
 )
 
-if TYPE_CHECKING:  # A worker has pipes, and starts sooner without this.
+if TYPE_CHECKING:  # A worker starts sooner without what only the others need, so that is imported where it is used.
     import socket
 
 PROTOCOL = 1
@@ -2277,7 +2275,6 @@ def explain(error: BaseException) -> str:
 
 NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
 CONFINEMENT_IN_STATUS = ("NoNewPrivs", "Seccomp", "CapBnd")
-CONFINING_LIMITS = (resource.RLIMIT_FSIZE, resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_CPU)
 OPEN_ELSEWHERE = (
     "This session is open in a mini that has other surroundings: another host, a sandbox, or other limits. "
     "Close it there, or use --new."
@@ -2285,14 +2282,19 @@ OPEN_ELSEWHERE = (
 
 
 def socket_path() -> str:
+    import zlib
+
     return state_path("servers", f"{zlib.crc32(ascii(surroundings()).encode()):08x}.sock")
 
 
 def surroundings() -> list[object]:
+    import resource
+
     root = os.stat("/")
     facts: list[object] = [os.uname().nodename, root.st_dev, root.st_ino]
     facts += [os.getuid(), os.geteuid(), os.getegid(), sorted({os.getegid(), *os.getgroups()})]
-    facts += map(resource.getrlimit, CONFINING_LIMITS)
+    limits = (resource.RLIMIT_FSIZE, resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_CPU)
+    facts += map(resource.getrlimit, limits)
     # The rest is Linux's. Namespaces have the same numbers on every host, and two hosts may have one name.
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as boot_id:
         facts.append(boot_id.read())
@@ -2306,6 +2308,8 @@ def surroundings() -> list[object]:
 
 def what_commands_inherit() -> AttachOptions:
     """What a worker takes from the presentation that asked for it, and not from the server that starts it."""
+    import resource
+
     umask = os.umask(0o077)
     os.umask(umask)
     return {"env": dict(os.environ), "umask": umask, "openFiles": resource.getrlimit(resource.RLIMIT_NOFILE)[0]}

@@ -11,6 +11,7 @@ The lesson is The journal, The lane, The run loop, Compaction and Services. The 
     accounts  Settings, Providers, Secrets, The models service, Login
 """
 
+import codecs
 import errno
 import fcntl
 import functools
@@ -318,7 +319,7 @@ class Journal:
     def _parse(self, line: bytes) -> Record | None:
         """Damage that is still JSON is caught here too, before it can poison a request."""
         try:
-            record = from_json(line.decode("utf-8-sig"))
+            record = from_json(line.removeprefix(codecs.BOM_UTF8).decode())
         except (ValueError, RecursionError):
             return None
         match record:
