@@ -158,9 +158,9 @@ class App(Observer):
             self._client.observers.remove(observer)
         draft = self.outbox.undelivered()
         if staying:  # Then what was sent will still arrive.
-            draft = self.screen.editor.text
+            draft = self.screen.editor.unsent()
         self.drafts.leave(draft)
-        self.screen.editor.set("")
+        self.screen.editor.clear()
         self._terminal.close()
         self._terminal.write(parting_words(self._client, draft, staying))
 
@@ -208,7 +208,7 @@ class App(Observer):
         name, argument = split_command(editor.text)
         objection = name and objection_to(name, argument)
         if objection:
-            self.screen.notices.add(problem(f"{objection} To send it to the model, start it with a space."))
+            self.screen.notices.add(problem(objection))
         elif name:
             editor.take()
             self.commands.start(name, argument)
@@ -218,7 +218,12 @@ class App(Observer):
             self.background.start(self.outbox.send(kind, editor.take()))
 
     def escape(self) -> None:
+        closes_help = help_notice() in self.screen.notices  # It can hide a run, which must not be aborted unseen.
         self.screen.notices.clear()
+        if not closes_help:
+            self.abort()
+
+    def abort(self) -> None:
         lane = self._client.replica
         if lane and (lane["operation"] or self.outbox.unsent):
             self.background.start(self.outbox.take_back(self._client.lane.abort))
@@ -231,7 +236,8 @@ class App(Observer):
         if self.screen.editor.text:
             self.screen.editor.cut_all()
         elif self._client.connected and self._client.snapshot["lane"]["operation"]:
-            self.escape()
+            self.screen.notices.clear()
+            self.abort()
         else:
             self.quit()
 
@@ -368,7 +374,7 @@ class Outbox:
 
     def undelivered(self) -> str:
         """All that the user has written and the worker does not have."""
-        return paragraphs([*self.unsent.values(), self._editor.text])
+        return paragraphs([*self.unsent.values(), self._editor.unsent()])
 
     @contextmanager
     def _in_flight(self) -> Iterator[None]:
@@ -449,10 +455,10 @@ class Background:
         self._notices = notices
         self._on_done = on_done
 
-    def start(self, work: Coroutine[Any, Any, None]) -> Task:
+    def start(self, work: Coroutine[Any, Any, object]) -> Task:
         return self._loop.spawn(self._report_on(work))
 
-    async def _report_on(self, work: Awaitable[None]) -> None:
+    async def _report_on(self, work: Awaitable[object]) -> None:
         try:
             await work
         except OSError as error:
@@ -488,7 +494,11 @@ def parting_words(client: Client, draft: str, staying: bool) -> str:
     if draft.strip():
         parts.append(f"Not sent: {draft}")
     if lane and (staying or lane["transcript"] or "lastResult" in lane):
-        lead = "The run goes on. To come back" if staying else "To continue"
+        lead = "To continue"
+        if staying:
+            lead = "The run goes on. To come back"
+        elif has_work(client):
+            lead = "The run is not finished. To continue"
         parts.append(f"{lead}: {own_command()} --session {client.snapshot['sessionId']}")
     return "\n".join(f"{printable(part)}\n" for part in parts if part)
 
@@ -668,11 +678,8 @@ class Commands(Observer):
         title = "model: type to filter, or PROVIDER/ID"
         menu = Menu(title, lambda typed: model_choices(self._client.snapshot, typed))
         menu.editor.set(typed)
-        self._background.start(self._refresh_models())
+        self._background.start(self._client.command(self._client.models.refresh))
         return await self._dialogs.ask(menu)
-
-    async def _refresh_models(self) -> None:
-        await self._client.command(self._client.models.refresh)
 
     async def next_thinking_level(self) -> None:
         await self._client.until_connected()
@@ -716,7 +723,7 @@ class Commands(Observer):
         by_provider = {account["id"]: account for account in self._client.snapshot["models"]["accounts"]}
         choices = [Choice(account["name"], "", account) for account in by_provider.values() if account["stored"]]
         if not choices:
-            raise Failure("No login is stored. Keys from the environment or models.json are removed there.")
+            raise Failure("No login is stored. To remove another key, unset its variable or edit models.json.")
         account = await self._dialogs.ask(menu_of("log out of", choices))
         await self._client.command(lambda: self._client.models.logout(account["id"]))
         self._notices.add(remark(f"Logged out of {account['name']}."))
@@ -775,12 +782,10 @@ class Commands(Observer):
         if not branch:
             raise Failure("There is nothing to show yet.")
         text = await self._loop.in_thread(lambda: printable(branch_as_markdown(branch)))
-        await self._terminal.run(os.environ.get("PAGER") or DEFAULT_PAGER, piped=text)
+        await self._terminal.run(pager(), piped=text)
 
     async def help(self) -> None:
-        purposes = {name: command.purpose for name, command in COMMANDS.items() if name != "/help"}
-        purposes["!COMMAND"] = "run it in the shell; the model sees it with your next prompt"
-        self._notices.add(help_pieces(purposes) + help_pieces(KEYS_HELP))
+        self._notices.add(help_notice())
 
     async def detach(self) -> None:
         self._ending.resolve(Ending(0, sees_run_out=True))
@@ -814,14 +819,19 @@ COMMANDS = {
 KEYS_HELP = {  # With the commands, these fill a terminal of 80 by 24.
     "Enter": "send; while busy, steer. Alt+Enter: follow up afterwards",
     "Ctrl+J": "new line (or Shift+Enter). Ctrl+G: $EDITOR. Up, Down: history",
-    "Esc": "abort. Alt+Up: only take queued text back",
+    "Esc": "close this help, or else abort. Alt+Up: take queued text back",
     "Ctrl+C": "clear the draft, abort, or exit. Ctrl+D: exit. Ctrl+Z: suspend",
     "Tab": "complete a command, path or file name. Shift+Tab: thinking level",
     "PgUp PgDn": "scroll, as does the wheel. Hold Shift to select text",
     "Ctrl+O": "unfold commands, their output, diffs and long prompts",
 }
 COMMAND_WORD = r"/(?:[^\W\d][^\s/.]*)?(?!\S)"  # With a second slash or a dot, it is a path.
-DEFAULT_PAGER = "$(command -v less || echo more)"
+
+
+def pager() -> str:
+    import shutil
+
+    return os.environ.get("PAGER") or ("less" if shutil.which("less") else "more")
 
 
 def split_command(text: str) -> tuple[str, str]:
@@ -836,10 +846,13 @@ def split_command(text: str) -> tuple[str, str]:
 
 
 def objection_to(name: str, argument: str) -> str:
+    way_round = "To send it to the model, start it with a space."
     if name not in COMMANDS:
-        return f"There is no command {name[:40]}; /help lists them."
+        return f"There is no command {name[:40]}; /help lists them. {way_round}"
+    if argument and name == "/login":
+        return "/login takes nothing after it. Type it alone, and it will ask for the key."
     if argument and not COMMANDS[name].takes_argument:
-        return f"{name} takes nothing after it."
+        return f"{name} takes nothing after it. {way_round}"
     return ""
 
 
@@ -852,6 +865,12 @@ def command_hint(text: str) -> str:
     if names and text not in COMMANDS:
         return f"{names}   (tab completes)"
     return names
+
+
+def help_notice() -> list[Piece]:
+    purposes = {name: command.purpose for name, command in COMMANDS.items() if name != "/help"}
+    purposes["!COMMAND"] = "run it in the shell; the model sees it with your next prompt"
+    return help_pieces(purposes) + help_pieces(KEYS_HELP)
 
 
 def help_pieces(purposes: dict[str, str]) -> list[Piece]:
@@ -987,6 +1006,8 @@ class Screen:
             return status_of(lane["operation"], now)
         if self.editor.is_shell:
             return "enter runs this in the shell", YELLOW
+        if self.editor.text.startswith("!"):
+            return "that ! was not typed, so enter sends this to the model", YELLOW
         return "", DIM
 
     def _waiting(self, lane: LaneState, stranded: list[str], width: int) -> list[Row]:
@@ -1015,6 +1036,9 @@ class Notices:
 
     def clear(self) -> None:
         self._notices = []
+
+    def __contains__(self, notice: list[Piece]) -> bool:
+        return notice in self._notices
 
     def pieces(self) -> list[Piece]:
         return [piece for notice in self._notices for piece in notice]
@@ -1548,16 +1572,15 @@ def problem(text: str) -> list[Piece]:
 INLINE = (
     r"\\(?P<escaped>[\\`*_|\[\]#~])"
     r"|(?P<ticks>`+)(?P<code>[^`].*?)(?P=ticks)(?!`)"
-    r"|(?<![A-Za-z0-9/])\*\*(?P<bold>(?![\s*])(?:`[^`]*`|[^`])+?(?<![\s(])|\*[^\s*].*?\*)\*\*(?!\*)"
+    r"|(?<![A-Za-z0-9/])\*\*(?P<bold>(?![\s*])(?:`[^`]*`|[^`])+?(?<![\s(])|\*[^\s*].*?\*)\*\*(?!\*|(?<=/..)/)"
     r"|(?<![\w*/])\*(?P<italic>[^\s*](?:.*?[^\s*])??)\*(?![\w*])"
     r"|(?<!\w)__(?P<low_bold>[^\s_]+ [^_]*)__(?!\w)"  # One word in double underscores is likelier to be Python.
     r"|(?<!\w)_(?P<low_italic>[^\s_](?:[^_]*[^\s_])?)_(?!\w)"
-    r"|~~(?P<struck>[^~]+)~~"
-    r"|!?\[(?P<label>[^\[\]]+)]\((?P<url>[^\s)]+)\)"
+    r"|(?<![A-Za-z0-9_\])])!?\[(?P<label>[^\[\]]+)]\((?P<url>[^\s)]+)\)"  # Not the call handlers[0](x).
 )
-INLINE_MARKS = "*_`[\\~"
+INLINE_MARKS = "*_`[\\"
 MAX_NESTING = 3
-EMPHASIS = {"bold": BOLD, "low_bold": BOLD, "italic": ITALIC, "low_italic": ITALIC, "struck": DIM}
+EMPHASIS = {"bold": BOLD, "low_bold": BOLD, "italic": ITALIC, "low_italic": ITALIC}
 KEYWORDS = (
     " and as async await break case catch class const continue def defer do done elif else enum except export extends"
     " false False fi finally fn for from func function if impl import in interface let match mut new nil None not null"
@@ -1615,7 +1638,8 @@ class Markdown:
             if text.endswith(("```\n", "~~~\n"), 0, start):  # Two blocks in a row would look like one.
                 return BLANK, inside
             return NOTHING, inside
-        if body.startswith("|") or ("|" in body and re.fullmatch(TABLE_RULE, line_at(text, end)[0])):
+        opens_row = body.startswith("|") and not body.startswith("||")
+        if opens_row or ("|" in body and re.fullmatch(TABLE_RULE, line_at(text, end)[0])):
             end = table_end(text, start, end)
             return Piece(table, text[start:end].rstrip(), self._style), ParserState(end)
         if body:
@@ -1648,8 +1672,8 @@ def prose_piece(line: str, style: int) -> Piece:
         return Piece(prose, rest, style, f"{indent}• ", tinted(style, CYAN))
     if marker.endswith((".", ")")) and marker[:-1].isdecimal() and len(marker) < 6:
         return Piece(prose, rest, style, f"{indent}{marker} ", tinted(style, CYAN))
-    if body.startswith(">"):
-        return Piece(prose, body.lstrip("> "), style | ITALIC, f"{indent}│ ", DIM)
+    if marker == ">":
+        return Piece(prose, rest, style | ITALIC, f"{indent}│ ", DIM)
     return Piece(prose, body, style, indent)
 
 
@@ -1891,17 +1915,26 @@ class Editor:
         self.cursor = len(text)
         self.is_shell = is_shell and text.startswith("!")
 
+    def clear(self) -> None:
+        self.set("")
+        self._recalled = 0
+        self._set_aside = {}
+
     def take(self) -> Draft:
         """Sending an earlier prompt brings back the draft that was set aside for it."""
         taken = Draft(self.text, self.is_shell)
         if taken not in self.history[-1:]:
             self.history.append(taken)
-        self.set("")
-        if self._recalled:
-            self.set(*self._set_aside[0])
-        self._recalled = 0
-        self._set_aside = {}
+        interrupted = self._set_aside[0] if self._recalled else Draft("")
+        self.clear()
+        self.set(*interrupted)
         return taken
+
+    def unsent(self) -> str:
+        """What is worth keeping: the draft, even while it is set aside, and any earlier prompt that was changed."""
+        drafts = self._set_aside | {self._recalled: Draft(self.text)}
+        texts = [draft.text for back, draft in drafts.items() if not back or draft.text != self.history[-back].text]
+        return paragraphs(text for text in texts if not text.startswith("/login "))  # A key is likely to follow.
 
     def give_back(self, draft: Draft) -> None:
         """It goes before whatever has been typed since, which must not become part of a shell command."""
@@ -2258,7 +2291,7 @@ class Drafts:
             self._saved = read_draft(path)
 
     def _keep(self, text: str) -> None:
-        if not text.strip() or text.startswith("/login "):  # What follows that word is likely to be a key.
+        if not text.strip():
             if self._folder:
                 self._folder.remove()
             self._folder = None
@@ -3000,7 +3033,10 @@ class Terminal:
         """Lend the terminal to a program that the user chose. The loop goes on, so the replica keeps up meanwhile."""
         import subprocess
 
-        command = ["/bin/sh", "-c", f'{program} "$@"', "sh", *arguments]
+        script = f'{program} "$@"'
+        if not re.search(r"[;&|(\n]", program):  # Or dash stays in between, and gets the signals meant for the program.
+            script = f"exec env {script}"
+        command = ["/bin/sh", "-c", script, "sh", *arguments]
         stdin = subprocess.PIPE if piped else None
         # With -F, less would exit on a short text, which the next frame would then cover.
         env = os.environ | {"LESS": f"{os.environ.get('LESS', '')} -+F"}

@@ -93,11 +93,15 @@ def main():
     box = Box()
     play(box)
     env = box.env | {name: os.environ[name] for name in USERS_OWN if name in os.environ}
-    print(f"This demo's model is scripted, and it works in {box.cwd}. Type any request.")
+    flags = sys.argv[1:]
     try:
-        while subprocess.call([*box.command, "--continue", *sys.argv[1:]], cwd=box.cwd, env=env) == 0:
-            if sys.argv[1:] or input("That command needs the demo's scratch home. Run it now? [y/N] ").lower() != "y":
+        while subprocess.call([*box.command, *flags], cwd=box.cwd, env=env) == 0:
+            if (
+                sys.argv[1:]
+                or input("The demo's folder is about to go. Reopen its session first? [y/N] ").lower() != "y"
+            ):
                 break
+            flags = ["--continue"]
     except (KeyboardInterrupt, EOFError):
         print()
     finally:

@@ -321,17 +321,29 @@ def test_a_state_folder_of_ones_own_needs_no_home(box):
     assert box.mini("-p", "hi", inside=nowhere, MINI_HOME=str(box.state)) == (0, "done\n", "")
 
 
-def test_the_manuals_sandbox_can_write_to_the_project_and_sees_no_other_session(box):
+def enter_the_manuals_sandbox(box):
+    """With one session made outside it."""
     available(
         ["bwrap", "--ro-bind", "/", "/", "--proc", "/proc", "--unshare-pid", "/usr/bin/python3", "-c", "import tomllib"]
     )
     recipe = re.search(r"(?s)boxed_mini\(\).*?\n}", (PROJECT / "docs" / "usage.md").read_text())[0]
     box.mini("-p", "outside")
-    box.script(use("bash", command="touch inside ../outside; find ~/.mini -name '*.jsonl' | wc -l"))
     box.command = ["sh", "-c", f'{recipe}\nboxed_mini "$@"', "sh"]
+
+
+def test_the_manuals_sandbox_can_write_to_the_project_and_sees_no_other_session(box):
+    enter_the_manuals_sandbox(box)
+    box.script(use("bash", command="touch inside ../outside; find ~/.mini -name '*.jsonl' | wc -l"))
     assert box.mini("-p", "go", MINI=str(PROJECT))[:2] == (0, "done\n")
     assert box.model.requests[-1].body["messages"][-1]["content"] == "1"
     assert [(box.cwd / "inside").exists(), (box.root / "outside").exists()] == [True, False]
+
+
+def test_the_manuals_sandbox_hides_the_real_state_folder_even_if_the_project_is_the_home(box):
+    enter_the_manuals_sandbox(box)
+    box.script(use("bash", command="find ~/.mini -name '*.jsonl' | wc -l"))
+    assert box.mini("-p", "go", cwd=box.root, MINI=str(PROJECT))[:2] == (0, "done\n")
+    assert box.model.requests[-1].body["messages"][-1]["content"] == "1"
 
 
 # --- Any box ---

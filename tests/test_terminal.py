@@ -6,7 +6,7 @@ import signal
 import subprocess
 
 import pytest
-from harness import KEY, LINUX, PATIENCE_S, eventually, process_table
+from harness import KEY, LINUX, PATIENCE_S, eventually, process_table, running
 from scripted import Say, error, use
 
 pytestmark = pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
@@ -363,7 +363,7 @@ def test_a_shell_command_that_is_refused_while_busy_can_be_sent_again(box):
 
 
 def test_a_pasted_bang_is_a_prompt(box):
-    opened(box).paste("!touch made").shows("!touch made").type("Enter")
+    opened(box).paste("!touch made").shows("!touch made", "sends this to the model").type("Enter")
     assert last_prompt(box) == "!touch made"
 
 
@@ -377,6 +377,21 @@ def test_help_fits_a_terminal_of_80_by_24(box):
     pane = opened(box)
     pane.tmux("resize-window", "-x", 80, "-y", 24)
     pane.hides("─" * 80).type("/help", "Enter").shows("/model PROVIDER/ID", "!COMMAND", "Ctrl+O")
+
+
+def test_the_escape_that_closes_the_help_does_not_abort_the_run_behind_it(box):
+    pane = in_mid_command(box).type("/help", "Enter").shows("!COMMAND").type("Escape").hides("!COMMAND")
+    (box.cwd / "go").touch()
+    pane.shows("all through")
+
+
+def test_quitting_in_mid_run_says_that_the_run_is_not_finished(box):
+    in_mid_command(box).type("C-d").shows("The run is not finished. To continue:")
+
+
+def test_a_draft_that_was_set_aside_for_the_history_is_left_on_exit(box):
+    pane = opened(box).type("earlier", "Enter").shows("done").hides("working")
+    pane.type("half a thought", "Up", "C-c", "C-d").shows("Not sent: half a thought")
 
 
 def test_a_model_can_be_named_after_the_command(box):
@@ -394,6 +409,28 @@ def test_the_log_goes_to_the_pager_with_no_control_sequence(box):
 def test_a_pager_that_is_missing_is_named(box):
     pane = opened(box, PAGER="no-such-pager").type("go", "Enter").shows("done")
     pane.type("/log", "Enter").shows("no-such-pager exited with status 127")
+
+
+def paging(box):
+    """With a pager that outlives Ctrl+C, as less does."""
+    script = "trap 'echo interrupted' INT; echo $$ > ../pid; echo paging; until [ -e go ]; do sleep .02; done; exit 0"
+    (box.root / "pager").write_text(script)
+    box.connect()
+    pane = opened(box, PAGER=f"sh {box.root}/pager").type("go", "Enter").shows("done").hides("working")
+    return pane.type("/log", "Enter").shows("paging")
+
+
+def test_ctrl_c_inside_the_pager_is_the_pagers_alone(box):
+    pane = paging(box).type("C-c").shows("interrupted")
+    (box.cwd / "go").touch()
+    assert "exited with status" not in pane.shows("context").type("typed").shows("> typed").text()
+
+
+def test_the_pager_ends_with_mini(box):
+    paging(box)
+    (terminal,) = presentations(box)
+    os.kill(terminal, signal.SIGTERM)
+    eventually(lambda: not running(int((box.root / "pid").read_text())))
 
 
 def test_the_last_answer_and_the_way_back_are_left_on_exit(box):

@@ -81,7 +81,11 @@ def snapshot_of(transcript, streaming=None):
     ("source", "expected"),
     [
         ("## A *b* `c*d*` ***e***", [" A b c*d* e"]),
-        ("**bold `code`** and ~~gone~~", [" bold code and gone"]),
+        ("**bold `code`** and ~~gone~~", [" bold code and ~~gone~~"]),
+        ("Pass **kwargs to src/**/*.py", [" Pass **kwargs to src/**/*.py"]),
+        ("in **src/** and **a**/b", [" in src/ and a/b"]),
+        ("handlers[0](x) grid[0][1](y)", [" handlers[0](x) grid[0][1](y)"]),
+        (">= 3 is needed\n|| true is added", [" >= 3 is needed", " || true is added"]),
         ("2 * 3 * 4, snake_case_name, __init__, \\*x\\*", [" 2 * 3 * 4, snake_case_name, __init__,", " *x*"]),
         ("[docs](http://x) [http://y](http://y)", [" docs (http://x) http://y"]),
         ("- " + "word " * 9 + "\n  10. in", [" • " + "word " * 6 + "word", "   word word", "   10. in"]),
@@ -510,9 +514,19 @@ def test_an_unknown_word_or_an_unwanted_argument_is_refused(text):
     assert tui.objection_to(*tui.split_command(text))
 
 
-def test_a_key_typed_after_login_is_not_saved(home):
-    drafts_of("/login sk-123").save()
-    assert not list(home.glob("drafts/*"))
+def test_a_key_typed_after_login_is_neither_kept_nor_offered_to_the_model():
+    assert editor_with("/login sk-123").unsent() == ""
+    assert "model" not in tui.objection_to("/login", "sk-123")
+
+
+def test_a_draft_is_still_unsent_while_an_earlier_prompt_is_recalled():
+    editor = editor_with("earlier")
+    editor.take()
+    editor.set("draft")
+    editor.press(Key("up"))
+    assert editor.unsent() == "draft"
+    editor.press(Key("text", ", changed"))
+    assert editor.unsent() == "draft\n\nearlier, changed"
 
 
 def exchange(name, arguments, output="", **fields):
