@@ -2175,6 +2175,7 @@ ESCAPE_SEQUENCE = (
     r")?"
 )
 CONTROL_CHARACTER = "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+SNIFFED_BYTES = 8192
 BYTE_ORDER_MARKS = {  # UTF-32's come first, as one of them starts with UTF-16's.
     b"\xff\xfe\0\0": "utf-32-le",
     b"\0\0\xfe\xff": "utf-32-be",
@@ -2207,7 +2208,7 @@ def sniff(head: bytes, name: str) -> tuple[bytes, str]:
     for mark, codec in BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return mark, codec
-    if b"\0" in head[:8192]:
+    if b"\0" in head[:SNIFFED_BYTES]:
         raise Failure(f"{name} is not text: it holds NUL bytes and has no byte-order mark.")
     return b"", "utf-8"
 

@@ -50,13 +50,13 @@ from mini_proto import (
     MAX_NAME_LENGTH,
     MODELS,
     OPEN_ELSEWHERE,
+    SNIFFED_BYTES,
     THINKING_LEVELS,
     WORKER,
     Account,
     AssistantMessage,
     Block,
     Cancelled,
-    Check,
     CompactionEntry,
     CompactionReason,
     Connection,
@@ -238,10 +238,6 @@ class Journal:
         self._ends_mid_line = False
         self._stop_marks: set[str] = set()
 
-    @functools.cached_property
-    def _check(self) -> Check:
-        return validator(Record)
-
     def beside(self, suffix: str) -> str:
         return f"{self.path.removesuffix('.jsonl')}.{suffix}"
 
@@ -298,7 +294,7 @@ class Journal:
                 os.unlink(self._stop_marks.pop())
 
     def mark_stopped(self, operation_id: str) -> None:
-        """For when no record of that can be written. Even a full disk has room for a name, if its file is empty."""
+        """For when the journal cannot take the record of a stop. A full disk still has room for an empty file."""
         path = self.beside(f"stopped-{operation_id}")
         self._stop_marks.add(path)
         with suppress(OSError):
@@ -326,7 +322,7 @@ class Journal:
             case {"type": "session", "version": int(version)} if version > FORMAT_VERSION:
                 formats = f"format {version}, and this one reads up to {FORMAT_VERSION}"
                 raise Failure(f"{self.path} is from a newer mini: it has {formats}. Upgrade mini to open it.")
-        if self._check(record):
+        if validator(Record)(record):
             return None
         return cast("Record", record)
 
@@ -349,6 +345,9 @@ class Journal:
 # The state that presentations copy, and what the worker alone knows. It has two verbs. `commit` writes records to the
 # journal and only then applies and publishes them, so nobody is told of something that a crash could take back.
 # `report` is for progress, and skips the journal. To open a session is to apply the journal's records again.
+#
+# `commit` has two exceptions. Before the first input there is no journal, so settings are only applied. And when the
+# journal cannot be written, a record that stops something is applied anyway, and is *owed* to the next write.
 
 NO_MODEL: ModelRef = {"provider": "", "modelId": ""}
 
@@ -405,8 +404,8 @@ class Lane:
         for record in self.journal.load():
             if record and self._fit(record):
                 self._apply(record)
-            else:
-                self.begun.update(call["id"] for call in self.unanswered_calls())  # The lost line may be an intent.
+            else:  # The lost line may have been an intent, and no call may run twice.
+                self.begun.update(call["id"] for call in self.unanswered_calls())
             if loop.time() - breathed_at > 1:  # Otherwise a huge journal would make this worker seem wedged.
                 await loop.sleep(0.001)
                 breathed_at = loop.time()
@@ -688,7 +687,7 @@ class Agent:
 
     def _deliver(self, queued: Queued) -> None:
         self._record(queued["message"], queued["entryId"])
-        self._repeats.start_again()
+        self._repeats = Repeats()
 
     def _record(self, message: Message, entry_id: str | None = None) -> None:
         self._lane.commit(self._lane.next_message(message, entry_id))
@@ -737,7 +736,6 @@ class Agent:
 
     def _launch(self) -> None:
         self.ended = Future()
-        self._compactor.has_failed = False
         self._repeats = Repeats()
         self._task = self._loop.task(self._operate(self._lane.operation, self.ended))
         self._loop.soon(self._task.step)
@@ -766,11 +764,11 @@ class Agent:
     async def _carry_out(self, operation: Operation) -> None:
         if self._leaving or operation["status"] == "aborting":
             return
-        has_outcome = any(self._lane.this_operation())
+        has_summary = any(self._lane.this_operation())  # The last worker may have died just after writing it.
         match operation["kind"]:
             case "run":
                 await self._drive()
-            case "compaction" if not has_outcome:
+            case "compaction" if not has_summary:
                 await self._compactor.compact("manual")
             case "shell" if "resumed" not in operation:  # Its start is its intent, so it is never run twice.
                 call = shell_call(self._lane)
@@ -817,22 +815,23 @@ def check_input(text: str, queues: list[Queued]) -> None:
 # nothing is deleted, and a crash before that entry is written changes nothing. A summary is a model's work and may
 # leave anything out, so the facts go beside it as they are: the user's words, the files changed, the newest exchanges.
 
-SMALLEST_WINDOW = 500  # In tokens. A model that refuses a request made for this cannot be helped.
-WORTH_CLIPPING_TOKENS = 100
+SMALLEST_WINDOW = 500  # In tokens. If a summary request of this size still overflows, compaction gives up.
+WORTH_CLIPPING_TOKENS = 100  # A compaction that would only clip results must save more than this.
 
 
 class Compactor:
     """Replaces the older part of the lane's context with a summary."""
 
     def __init__(self, lane: Lane, asker: "Asker") -> None:
-        self.has_failed = False  # In this run, which then does not try again before every request.
+        self._failed_in = ""  # The id of a run, which then does not try again before every request.
         self._lane = lane
         self._asker = asker
 
     async def if_full(self, request: "Request") -> bool:
         """Says whether it compacted."""
         await self._asker.window(needed=request.estimate)
-        if self.has_failed or self._lane.state["transcript"][-1]["type"] == "compaction":
+        just_compacted = self._lane.state["transcript"][-1]["type"] == "compaction"
+        if just_compacted or self._failed_in == self._lane.operation["id"]:
             return False
         return self._asker.target().is_full(request) and await self._within_run("threshold")
 
@@ -850,7 +849,7 @@ class Compactor:
         try:
             await self.compact(reason)
         except ModelError as error:
-            self.has_failed = True
+            self._failed_in = lane.operation["id"]
             lane.commit(lane.ending("compaction", "failed", str(error)))
             return False
         lane.commit(lane.ending("compaction", "completed"))
@@ -1060,6 +1059,8 @@ class LaneService:
         """It answers once the command is on record, as `steer` does. Events tell the rest."""
         if self._is_new(entry_id):
             self._require_idle()
+            if self._lane.state["queues"]:  # The command's end would send it to the model.
+                raise Failure("Input is still queued behind a run that failed. Take it back first.")
             check_input(command, [])
             command = well_formed(command)
             self._agent.begin(
@@ -1090,7 +1091,7 @@ class LaneService:
         busy = self._lane.state["operation"] is not None
         taken = [] if keep_queued else queues
         if busy:
-            self._agent.abort([queued for queued in queues if queued not in taken])
+            self._agent.abort(queues if keep_queued else [])
         outcome = self._take_back(taken)  # For when it was idle, or already aborting.
         if busy:
             await ended
@@ -1495,8 +1496,17 @@ def clipped(exchange: Exchange, result: ToolResultMessage, size: int) -> ToolRes
         first = straighten(call["arguments"].get("offset"), schema_of(int), "offset") or 1
         text, details["lines"], _ = page_of(text, first, details.get("lines", MAX_PAGE_LINES), size, at_end=False)
     else:
-        text = elide(text, size)
+        text = elide_result(text, size)
     return {**result, "content": [text_block(text)], "details": details}
+
+
+def elide_result(text: str, size: int) -> str:
+    """The middle of a command's output may say that there was more, and where that is. That must not be lost."""
+    note = re.search(OUTPUT_NOTE, text)
+    if not note:
+        return elide(text, size)
+    ending = f"\n[The whole output had {note[1]} lines. {note[2]}]"
+    return elide(text, size - size_of(ending)) + ending
 
 
 def summary_request(context: Context, old: list[Exchange], window: int) -> "Request":
@@ -1574,7 +1584,9 @@ def prompts_to_keep(lane: Lane, branch: list[Entry], tail: list[Message], window
     share = fair_share([size_of(texts[name]) for name in worked_on & texts.keys()], quarter_in_bytes(window))
     kept = {name: elide(texts[name], share) for name in worked_on & texts.keys()}
     if any(kept[name] != texts[name] for name in kept):
-        lane.notify("The prompt is over a quarter of the model's window, so of its middle only a summary is left.")
+        lane.notify(
+            "The task's prompts are over a quarter of the model's window, so their middles are only summarised."
+        )
     earlier = {name: texts[name] for name in reversed(texts) if name not in kept}
     kept |= those_that_fit(earlier, min(KEEP_TOKENS, window // 8))
     return [kept[name] for name in texts if name in kept]
@@ -1843,10 +1855,6 @@ class Repeats:
         self._counts: Counter[int] = Counter()
         self._news_at = 0.0
 
-    def start_again(self) -> None:
-        self._counts.clear()
-        self._ever_seen.clear()
-
     def count(self, call: ToolCall, result: ToolResultMessage, began: float, ended: float) -> int:
         key = hash((call["name"], json.dumps(call["arguments"], sort_keys=True), to_json(result["content"])))
         if key not in self._ever_seen:
@@ -1989,7 +1997,7 @@ def first_bytes(text: str, size: int) -> str:
 
 
 def last_bytes(text: str, size: int) -> str:
-    return first_bytes(text[::-1], size)[::-1]
+    return first_bytes(text[-size:][::-1], size)[::-1]
 
 
 def elide(text: str, size: int) -> str:
@@ -2035,8 +2043,9 @@ async def read(
 
 def read_file(job: Job, real: str, name: str, first: int, limit: int) -> tuple[Result, FileRead | None]:
     size = require_file(real, name).st_size
-    with open(real, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as file:
-        head = file.peek(8192)
+    unbuffered = io.FileIO(real, opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK))
+    with io.BufferedReader(unbuffered, SNIFFED_BYTES) as file:
+        head = file.peek()
         for magic, kind in IMAGE_TYPES.items():
             if re.match(magic, head):
                 return image_result(file.read(MAX_IMAGE_BYTES + 1), kind, name), None
@@ -2081,17 +2090,20 @@ def text_from_line(file: TextIO, first: int, size: int) -> str:
     """Up to `size` characters. Memory stays bounded, however long the file or its lines."""
     line_number = 1
     text = ""
+    ends_mid_line = False
     while line_number < first:
         piece = file.read(1 << 18)
         if not piece:
             break
         skipped = min(piece.count("\n"), first - line_number)
         line_number += skipped
+        ends_mid_line = line_number < first and not piece.endswith("\n")
         if line_number == first:
             text = piece.split("\n", skipped)[-1]
     text = text[:size] + file.read(max(0, size - len(text)))
     if not text and first > 1:
-        raise Failure(f"offset {first} is past the end: the file has {line_number - 1} complete lines.")
+        lines = line_number if ends_mid_line else line_number - 1
+        raise Failure(f"offset {first} is past the end: the file has {lines} lines.")
     return text
 
 
@@ -2174,6 +2186,9 @@ def require_seen(job: Job, file: TextFile) -> None:
         return
     if job.secrets.hide(file.text) != file.text:
         raise Failure(f"{file.name} holds a key that cannot be read, which write would lose. Use edit.")
+    too_large = size_of(file.text) > MAX_SEEN_BYTES
+    if too_large or max(map(size_of, lines_of(file.shown))) > job.room - NOTE_BYTES:
+        raise Failure(f"{file.name} is too large, or has a line too long, to be read whole. Use edit, or bash.")
     if gaps:
         problem = f"You have not seen all of {file.name}. Read it from offset={gaps[0][0]}"
     elif versions:
@@ -2716,6 +2731,7 @@ MAX_OUTPUT_BYTES = 16_000  # It is sent again with every later request.
 RAW_END_BYTES = 64 << 10  # Of each end, before cleaning, which may shrink it a lot.
 LIVE_BYTES = 8000
 LIVE_LINES = 200
+OUTPUT_NOTE = r"(?m)^\[\d+ bytes are left out here, .*? of (\d+)\. (.*)]$"  # Finds what `Output.report` writes.
 
 # Some children, such as timeout(1), leave the process group. On Linux, /proc finds those that are still in the session.
 GUARD = """
@@ -2844,7 +2860,7 @@ class Shell:
 def show_output(job: Job, output: "Output") -> None:
     tail: PartialResult = {"content": [text_block(output.latest())]}
     job.lane.report({"type": "tool_update", "toolCallId": job.call_id, "toolName": "bash", "partialResult": tail})
-    keep_output(job, job.secrets.without_a_start(output.report(save=False)))
+    keep_output(job, job.secrets.without_a_start(output.report(final=False)))
 
 
 def keep_output(job: Job, text: str) -> None:
@@ -2862,9 +2878,12 @@ def recall_output(lane: Lane, call_id: str) -> str:
 
 
 def script_for(command: str) -> bytes:
-    """It goes in on stdin, so it may have any length. Cut short by a crash, it lacks its brace and none of it runs."""
+    """It goes in on stdin, so it may have any length. Cut short by a crash, it lacks its brace and none of it runs.
+
+    The redirection ends with the braces. Otherwise, after an `exec <file`, the shell would run that file's lines.
+    """
     quoted = command.replace("'", "'\\''")
-    return f"{{ exec </dev/null; eval ' {quoted}'; }}\n".encode()
+    return f"{{ eval ' {quoted}'; }} </dev/null\n".encode()
 
 
 def is_running(group: int) -> bool:
@@ -2996,15 +3015,18 @@ class Output:
         lines = last_bytes(self._secrets.without_a_start(self._clean(self._tail)), LIVE_BYTES).split("\n")
         return "\n".join(lines[-LIVE_LINES:])
 
-    def report(self, save: bool = True) -> str:
+    def report(self, final: bool = True) -> str:
         """All of it if it fits. Otherwise its start, where the first error is, and its end, where the verdict is."""
-        if self._passed_bytes <= RAW_END_BYTES:
+        worth_cleaning = MAX_SAVED_OUTPUT_BYTES if final else RAW_END_BYTES  # Progress bars shrink to almost nothing.
+        if self._passed_bytes <= worth_cleaning:
             opening = closing = self._clean(self._head + self._tail)
-            if len(opening.encode()) <= self._room:
+            size = size_of(opening)
+            if size <= self._room:
                 return opening
         else:
             opening = self._clean(self._head[:RAW_END_BYTES])
             closing = self._clean(self._tail)
+            size = self._passed_bytes + len(self._tail.removesuffix(b"\n"))
         start = first_bytes(opening, self._room // 3)
         end = last_bytes(closing, self._room * 2 // 3)
         # A line that was cut is dropped, unless that would leave little else.
@@ -3012,8 +3034,8 @@ class Output:
         cut_line, _, whole_lines = end.partition("\n")
         if len(cut_line) < len(whole_lines):
             end = whole_lines
-        note = self._left_out(start, end, end_is_whole=end == whole_lines)
-        if save:
+        note = self._left_out(size, start, end, end_is_whole=end == whole_lines)
+        if final:
             note += f" {self._save()}"
         return "\n".join([start.removesuffix("\n"), f"[{note}]", end])
 
@@ -3021,8 +3043,8 @@ class Output:
         """Hidden again, since colours may have broken a secret up."""
         return self._secrets.hide(clean_output(data)).removesuffix("\n")
 
-    def _left_out(self, start: str, end: str, end_is_whole: bool) -> str:
-        size = self._passed_bytes + len(self._tail.removesuffix(b"\n")) - len(start.encode()) - len(end.encode())
+    def _left_out(self, whole_size: int, start: str, end: str, end_is_whole: bool) -> str:
+        size = whole_size - size_of(start) - size_of(end)
         lines = self._passed_lines + self._tail.removesuffix(b"\n").count(b"\n") + 1
         first = start.count("\n") + 1
         last = lines - end.count("\n") - end_is_whole
@@ -3092,8 +3114,9 @@ def system_prompt(cwd: str, shell: str, notify: Callable[[str], None]) -> str:
 def folders_above(folder: str) -> Iterator[str]:
     """From the folder itself to the root."""
     yield folder
-    if folder != os.path.dirname(folder):
-        yield from folders_above(os.path.dirname(folder))
+    while folder != os.path.dirname(folder):
+        folder = os.path.dirname(folder)
+        yield folder
 
 
 def instruction_file_in(folder: str) -> str | None:
@@ -3215,10 +3238,8 @@ def replace_file(path: str, data: bytes, mode: int, prepare: Callable[[str], obj
 
 def missing_folders(path: str) -> list[str]:
     """Those that a path needs and lacks, outermost first."""
-    folder = os.path.dirname(path)
-    if os.path.exists(folder):
-        return []
-    return [*missing_folders(folder), folder]
+    above = folders_above(os.path.dirname(path))
+    return list(itertools.takewhile(lambda folder: not os.path.exists(folder), above))[::-1]
 
 
 def save(path: str, data: bytes) -> None:
@@ -4002,7 +4023,7 @@ class EventStream:
         self._unfinished.clear()
         event: Json | None = parse_leniently(text)
         if event is None:
-            raise ModelError(f"it sent an event that is not JSON: {text[:100]}", "passing")
+            raise ModelError(f"it sent an event that is not JSON: {excerpt_of(text, 100)}", "passing")
         return event
 
 
@@ -4502,7 +4523,7 @@ class ModelError(Failure):
 
 
 def classify(status: int, body: str, headers: Mapping[str, str], in_stream: bool = False) -> ModelError:
-    words = " ".join(words_in(parse_leniently(body) or body).split())[:1000] or "no explanation"
+    words = excerpt_of(" ".join(words_in(parse_leniently(body) or body).split()), 1000) or "no explanation"
     said = f"{words} (in the stream)." if in_stream else f"{words} (status {status})."
     body = re.sub(r'"failed_generation": ?"(\\.|[^"\\])*"', "", body)  # The model's own text, which may say anything.
     error = ModelError(said, "refused", body, retry_delay(headers, body))
@@ -4522,6 +4543,13 @@ def classify(status: int, body: str, headers: Mapping[str, str], in_stream: bool
     if error.delay > MAX_RETRY_AFTER_S:
         return ModelError(f"{said} It asks for a wait of {error.delay / 60:.0f} minutes. Try later, or another /model.")
     return error.told_as(said, "passing")
+
+
+def excerpt_of(text: str, length: int) -> str:
+    """It never ends inside a word, which might be a key: a part of one could not be found and hidden."""
+    if len(text) <= length:
+        return text
+    return re.sub(r"(?a)[\w.+/=-]+$", "", text[:length]) + "…"
 
 
 def may_pass(status: int, error: ModelError, headers: Mapping[str, str]) -> bool:
@@ -5028,9 +5056,12 @@ class JsonFile:
             raise Failure(f"Cannot read {self.path}: {error.strerror}.") from None
         return self._content
 
-    def _parse(self) -> Json:
+    def text(self) -> str:
         with open(self.path, "rb") as file:
-            text = decode_text(file.read(), self.path)
+            return decode_text(file.read(), self.path)
+
+    def _parse(self) -> Json:
+        text = self.text()
         if self._may_have_comments:
             text = without_comments(text)
         try:
@@ -5134,8 +5165,10 @@ UNKNOWN_WINDOW = 128_000  # A wrong guess costs one overflow, which compacts.
 UNKNOWN_LOCAL_WINDOW = 32_000
 SILENCE_S = 600  # Local models can pause for minutes.
 LIST_TIMEOUT_S = 20
-ADDRESS = r"https?://(\[[\w:.%]+]|[\w.-]+)(:\d{0,5})?([/?][^#\s]*)?"
+ADDRESS = r"https?://(\[[\w:.%]+]|[\w.-]+)(:(?P<port>\d{0,5}))?([/?][^#\s]*)?"
 CREDENTIAL_HEADER = "(?i)auth|key|token"
+KEY_IN_QUERY = r"(?i)[?&][\w-]*(?:key|token)=([^&]+)"
+KEY_IN_JSON = r'(?i)(?:key|token|authorization)(?:"\s*:\s*"(?:Bearer )?|=)([^"&\s]+)'
 ROUTING_FIELDS = ("openRouterRouting", "vercelGatewayRouting")
 
 
@@ -5208,8 +5241,9 @@ class Provider:
 
     def secrets(self) -> Iterator[str]:
         yield from self._keys().values()
-        routes: list[Route] = [self.declared, *self.declared.get("models", ())]
+        routes: list[Route] = [{"baseUrl": self.address}, self.declared, *self.declared.get("models", ())]
         for route in (*routes, *self.declared.get("modelOverrides", {}).values()):
+            yield from re.findall(KEY_IN_QUERY, route.get("baseUrl", ""))
             for name, value in route.get("headers", {}).items():
                 if re.search(CREDENTIAL_HEADER, name):
                     with suppress(Failure):
@@ -5233,7 +5267,8 @@ class Provider:
 
     def url(self, path: str, is_versioned: bool = True) -> str:
         address = expand(self.address, self._where("baseUrl"))
-        if not re.fullmatch(ADDRESS, address) or not address.isascii():
+        parts = re.fullmatch(ADDRESS, address)
+        if not parts or not address.isascii() or int(parts["port"] or 0) > 0xFFFF:
             raise Failure(f"{self.name} needs a baseUrl like https://HOST/v1, in {state_path('models.json')}.")
         base, _, own_query = address.partition("?")
         base = base.rstrip("/")
@@ -5380,9 +5415,15 @@ class Accounts:
         return Secrets(self._keys(), shortest=7).hide(complaint)
 
     def _keys(self) -> list[str]:
-        with suppress(Failure):  # If a file has become unreadable, those that it last held still count.
+        """A file that is broken is just what a user will look at, so then whatever looks like a key in it counts."""
+        guessed = []
+        try:
             self.providers()
-        return [key for provider in self._providers.values() for key in provider.secrets()]
+        except Failure:
+            for file in (self.declared, self.auth):
+                with suppress(OSError, Failure):
+                    guessed += re.findall(KEY_IN_JSON, file.text())
+        return [*guessed, *(key for provider in self._providers.values() for key in provider.secrets())]
 
 
 # --- Secrets ---
@@ -5455,13 +5496,19 @@ class ModelsService:
             if "thinkingLevel" not in self._accounts.settings.read():
                 self._lane.commit(level_update(self._accounts.default_level(chosen)))
         if not keep_default:
-            self._accounts.settings.put("model", chosen)
+            self._save_default("model", chosen)
 
     def choose_level(self, level: str) -> None:
         if level not in THINKING_LEVELS:
             raise Failure(f"The thinking levels are {', '.join(THINKING_LEVELS)}.")
         self._lane.commit(level_update(level))
-        self._accounts.settings.put("thinkingLevel", level)
+        self._save_default("thinkingLevel", level)
+
+    def _save_default(self, name: str, value: object) -> None:
+        try:
+            self._accounts.settings.put(name, value)
+        except Failure as error:
+            self._lane.notify(f"That holds for this session, but was not saved as the default. {error}")
 
     def adopt_default(self) -> None:
         """A lane with no model takes the default as soon as there is one."""
@@ -5661,14 +5708,15 @@ async def login_to_local_server(http: Http, provider: Provider, dialog: LoginPro
         dialog.tell(provider.quirks["hint"])
     saved = await ask_for_address(provider, dialog)
     while True:
+        candidate = Provider(provider.id, provider.declared, saved, [])
         try:
-            models = await fetch_models(http, Provider(provider.id, provider.declared, saved, []))
+            models = await fetch_models(http, candidate)
             break
         except Failure as error:
             dialog.tell(Secrets([saved.get("key", ""), *provider.secrets()], shortest=7).hide(str(error)))
             wants_key = isinstance(error, ModelError) and error.kind == "unauthorised"
-        if wants_key:
-            saved |= await login_with_key(provider, dialog)
+        if wants_key:  # A key is for one address, so that is saved with it.
+            saved = {"baseUrl": candidate.address, **await login_with_key(provider, dialog)}
         else:
             saved = await ask_for_address(provider, dialog)
     if not models:
@@ -5678,7 +5726,9 @@ async def login_to_local_server(http: Http, provider: Provider, dialog: LoginPro
 
 async def ask_for_address(provider: Provider, dialog: LoginPrompts) -> Saved:
     question: Question = {"type": "text", "message": f"Address of {provider.name} (Enter for {provider.address})"}
-    address = await dialog.ask(question) or provider.address
+    address = await dialog.ask(question) or provider.saved.get("baseUrl")
+    if not address:  # To save the one that was offered would overrule a later OLLAMA_HOST or models.json.
+        return {"type": "local"}
     if "://" not in address:
         address = f"http://{address}"
     address = address.rstrip("/")

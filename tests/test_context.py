@@ -179,6 +179,14 @@ def test_the_note_on_a_clipped_read_names_the_first_line_that_is_not_shown(box):
     assert note.endswith(f"offset={11 + len(lines)}.]")
 
 
+def test_a_long_output_that_is_clipped_again_still_says_where_all_of_it_is(box):
+    box.script(use("bash", command="seq 100000"))
+    box.model.policy = lambda request: error(400, "prompt is too long") if len(request.raw) > 15_000 else Say("fine")
+    assert box.mini("-p", "go")[1] == "fine\n"
+    (saved,) = (box.state / "output").iterdir()
+    assert last_result(box).endswith(f"[The whole output had 100000 lines. All of it is in {saved}.]")
+
+
 # --- Bounds ---
 
 

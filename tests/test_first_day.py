@@ -345,6 +345,7 @@ def test_a_models_own_route_and_its_overrides_are_obeyed(box):
         ({"headers": {"X-Key": "${UNSET}"}}, "UNSET"),
         ({"baseUrl": "http://127.0.0.1:${UNSET}/v1"}, "UNSET"),
         ({"baseUrl": "http://127.0.0.1:PORT/v1"}, "baseUrl"),
+        ({"baseUrl": "http://127.0.0.1:65536/v1"}, "baseUrl"),
         ({"baseUrl": "http://[::1/v1"}, "baseUrl"),
         ({"oauth": "radius"}, "oauth"),
         ({"compat": {"openRouterRouting": {"only": ["one"]}}}, "openRouterRouting"),

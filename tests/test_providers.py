@@ -475,6 +475,23 @@ def test_a_local_server_needs_only_its_address(box):
     assert box.model.requests[0].body["model"] == "listed" and "Authorization" not in box.model.requests[0].headers
 
 
+def test_an_address_that_was_only_accepted_at_login_does_not_overrule_a_later_one(box):
+    box.providers()
+    wire = box.attach(env=box.env | {"OLLAMA_HOST": box.model.url})
+    login = wire.start("models.login", "ollama", "api_key")
+    wire.call("models.authReply", prompted(wire), "")
+    assert wire.finish(login)["result"]["ok"]
+    assert box.mini("-p", "hi", OLLAMA_HOST=f"localhost:{box.model.server_port}")[1] == "done\n"
+    assert box.model.requests[0].headers["Host"].startswith("localhost")
+
+
+def test_a_model_can_be_chosen_though_the_default_cannot_be_saved(box):
+    wire = box.attach()
+    (box.state / "settings.json").write_text("{oops")
+    assert wire.call("lane.setModel", {"provider": "scripted", "modelId": "other"}) == {"ok": True}
+    assert "not saved" in wire.events("notice")[0]["message"]
+
+
 def test_a_local_login_asks_again_after_a_wrong_address_and_then_for_a_key(box):
     listed = box.model.pages["/v1/models"]
     box.model.pages["/v1/models"] = lambda sent: listed if sent.headers.get("Authorization") else error(401, "who?")

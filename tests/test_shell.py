@@ -2,7 +2,7 @@
 
 import pytest
 from harness import eventually
-from scripted import Say
+from scripted import Say, error, use
 
 OK = {"ok": True}
 HANGS = "echo begun; echo once >> log; sleep 600"
@@ -51,6 +51,16 @@ def test_a_command_is_refused_while_the_session_is_busy(box):
     box.script(Say(ending="hang"))
     wire.call("lane.steer", "go")
     assert "busy" in wire.call("lane.shell", "touch ran")["error"]
+
+
+def test_a_command_does_not_set_off_input_that_a_failed_run_left_queued(box):
+    box.script(use("bash", command="until [ -e go ]; do sleep .02; done"), error(401, "no"))
+    wire = box.attach()
+    wire.call("lane.steer", "first")
+    wire.call("lane.followUp", "second")
+    (box.cwd / "go").touch()
+    assert wire.idle() == "failed"
+    assert "Take it back" in wire.call("lane.shell", "true")["error"]
 
 
 def test_a_command_that_is_sent_again_runs_once(box):

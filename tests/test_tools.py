@@ -77,9 +77,21 @@ def test_read_bounds_an_endless_line_and_names_the_next(box, file):
     assert read(box, offset=int(re.search(r"offset=(\d+)", text)[1])) == "next\n"
 
 
-def test_an_offset_past_the_end_gets_the_number_of_lines(box, file):
-    file.write_text(numbered(2))
-    assert "2 complete lines" in box.tool("read", path="f", offset=3)[1]
+@pytest.mark.parametrize("content", ["a\nb\n", "a\nb"])
+@pytest.mark.parametrize("offset", [3, 9])
+def test_an_offset_past_the_end_gets_the_number_of_lines(box, file, content, offset):
+    file.write_text(content)
+    assert "has 2 lines" in box.tool("read", path="f", offset=offset)[1]
+
+
+def test_a_missing_path_of_any_depth_is_the_tools_error(box):
+    assert "Cannot" in box.tool("read", path="a/" * 1100 + "f")[1]
+
+
+def test_read_and_edit_agree_on_what_is_not_text(box, file):
+    file.write_bytes(b"a" * 5000 + b"\0")
+    assert "not text" in box.tool("read", path="f")[1]
+    assert "not text" in box.tool("edit", path="f", edits=[{"oldText": "a", "newText": "b"}])[1]
 
 
 @pytest.mark.parametrize(
@@ -457,6 +469,13 @@ def test_a_file_with_a_hidden_key_takes_no_write(box, file):
     assert "Use edit" in write(box, "no key\n")
 
 
+@pytest.mark.parametrize("content", ["x" * 60_000, "line\n" * 2_000_000], ids=["long line", "large"])
+def test_write_does_not_advise_a_read_that_could_never_be_enough(box, file, content):
+    file.write_text(content)
+    read(box)
+    assert "Use edit, or bash" in box.tool("write", path="f", content="new")[1]
+
+
 def test_an_edit_beside_a_key_keeps_it_and_shows_it_to_nobody(box, file):
     file.write_text(f"port = 1, key = {KEY}\n")
     edit(box, ("port = 1", "port = 2"))
@@ -547,6 +566,27 @@ def test_a_providers_key_is_hidden_from_results_and_from_the_journal(box):
     assert STAND_IN in box.tool("bash", command="cat ~/.mini/models.json")[1]
     assert STAND_IN in read(box, "~/.mini/models.json")
     assert KEY not in box.wires[0].journal.read_text()
+
+
+def test_keys_are_hidden_even_if_their_file_was_broken_from_the_start(box):
+    models = box.state / "models.json"
+    models.write_text(models.read_text()[:-1])
+    (box.state / "auth.json").write_text(json.dumps({"groq": {"type": "api_key", "key": SECRET}}))
+    wire = box.attach()
+    wire.call("lane.shell", "cat ~/.mini/models.json ~/.mini/auth.json")
+    wire.idle()
+    assert wire.messages("user")[0]["shell"]["output"].count(STAND_IN) == 2
+
+
+def test_a_key_in_an_address_is_hidden(box):
+    box.configure(baseUrl=f"{box.model.url}?version=1&api-key={SECRET}")
+    assert f"version=1&api-key={STAND_IN}" in box.tool("bash", command="cat ~/.mini/models.json")[1]
+
+
+@pytest.mark.parametrize("start", range(975, 1000, 8))
+def test_a_long_error_is_not_cut_inside_a_key(box, start):
+    box.script(error(401, f"{'x' * start} {KEY} is wrong"))
+    assert KEY[:6] not in box.mini("-p", "hi")[2]
 
 
 @pytest.mark.parametrize("name", ["STRIPE_KEY", "GH_TOKEN", "APP_SECRET", "DB_PASSWORD", "TOKEN", "npm_token"])
@@ -686,6 +726,24 @@ def test_bash_takes_a_command_of_any_length_and_offers_no_terminal(box):
 def test_output_through_a_process_substitution_is_kept(box):
     box.attach(command=worker_after("import mini_worker; mini_worker.LINGER_S = 30"))
     assert box.tool("bash", command="exec > >(sleep .1; cat); echo x")[1] == "x"
+
+
+def test_a_file_that_a_command_makes_its_stdin_is_not_run(box, file):
+    file.write_text("header\ntouch ran\n")
+    assert box.tool("bash", command="exec <f; read first; echo $first") == (False, "header")
+    assert not (box.cwd / "ran").exists()
+
+
+def test_progress_bars_do_not_crowd_out_an_error_between_them(box, file):
+    bar = "".join(f"\r{step:>100}" for step in range(2000))
+    file.write_text(f"{bar}\nthe real cause\n{bar}\n")
+    assert box.tool("bash", command="cat f")[1].split() == ["1999", "the", "real", "cause", "1999"]
+
+
+def test_the_count_of_bytes_left_out_is_of_the_text_as_it_is_shown(box):
+    whole = "".join(f"{number}␀" for number in range(1, 3001))
+    start, note, end = box.tool("bash", command="seq 3000 | tr '\\n' '\\0'")[1].split("\n")
+    assert note.startswith(f"[{len(whole.encode()) - len((start + end).encode())} bytes")
 
 
 def test_long_output_keeps_a_third_from_its_start_and_two_thirds_from_its_end(box):
