@@ -103,12 +103,11 @@ def start_client(loop: Loop, flags: dict[str, str], options: AttachOptions, prev
     options = {**options, "latest": "--continue" in flags, "patient": True, "command": WORKER_COMMAND}
     if "--tools" in flags:
         options["tools"] = [name for name in flags["--tools"].replace(",", " ").split() if name != "none"]
-    model: proto.ModelRef | None = None
     if "--model" in flags:
         provider, _, model_id = flags["--model"].partition("/")
-        model = {"provider": provider, "modelId": model_id}
+        options["model"] = {"provider": provider, "modelId": model_id}
     trace = tracer(flags["--trace"]) if "--trace" in flags else None
-    client = Client(loop, start_server, flags.get("--session"), options, model, preview=preview, trace=trace)
+    client = Client(loop, start_server, flags.get("--session"), options, preview=preview, trace=trace)
     loop.spawn(client.run())
     loop.run_ready()  # Send the attach now, so that the session opens while the view loads.
     return client
@@ -316,7 +315,8 @@ def parse_flags(arguments: list[str]) -> tuple[dict[str, str], str]:
     after_p = False
     for word in words:
         name, has_value, value = word.partition("=")
-        is_flag = word in ("-c", "-h", "-p", *SWITCHES) or (name in WITH_VALUE and len(word.split()) == 1)
+        is_one_value = len(word.split()) == 1 or name == "--tools"  # A limit must never pass for text.
+        is_flag = word in ("-c", "-h", "-p", *SWITCHES) or (name in WITH_VALUE and is_one_value)
         starts_like_flag = word.startswith("-") and word[1:2].strip() and not after_p
         after_p = False
         if word == "--":

@@ -47,7 +47,9 @@ and Surroundings.
 # Annotations are not postponed here, nor in the server or the worker: `typing` would compile them at every start.
 import functools
 import heapq
+import itertools
 import json
+import math
 import os
 import re
 import selectors
@@ -574,11 +576,15 @@ Payload = TypeVar("Payload")
 
 
 class Token(Generic[Api, Payload]):
-    """A contract's method that has a keyword-only `caller` is given the id of the presentation that called it."""
+    """Names a service. One end calls `peer.provide(LANE, service)`, and the other `await peer.use(LANE).steer("x")`.
+
+    A contract's methods are `async`, and take and return JSON types. One that has a keyword-only `caller` is given the
+    id of the presentation that called it.
+    """
 
     def __init__(self, name: str, contract: type) -> None:
         self.name = name
-        self.methods = {name: method for name, method in vars(contract).items() if not name.startswith("_")}
+        self.methods = {name: getattr(contract, name) for name in dir(contract) if not name.startswith("_")}
 
     def event(self, payload: Payload, to: str | None = None) -> EventFrame:
         frame: EventFrame = {"kind": "event", "service": self.name, "payload": payload}
@@ -615,13 +621,19 @@ class SessionInfo(TypedDict):
     title: str
 
 
-class AttachOptions(TypedDict, total=False):
+class Choices(TypedDict, total=False):
+    """They are made for a session before anything in it resumes."""
+
+    tools: list[str]
+    model: ModelRef  # The default for new sessions stays as it is.
+
+
+class AttachOptions(Choices, total=False):
     protocol: int
     # Which session, when no id is given:
     join: bool  # the one that a terminal has open in this directory,
     latest: bool  # or the one that was last used there.
     create: bool  # With an id: make the session if it was never stored.
-    tools: list[str]  # Limit the session to these, before anything resumes.
     # What kind of presentation this is:
     print: bool  # a script's, which invites no one to join;
     screen: bool  # one that a person is looking at;
@@ -649,14 +661,19 @@ class EventsLost(TypedDict):
 SessionsEvent = WorkerLost | EventsLost | Notice
 
 
-class SessionsApi(Protocol):
-    """The server provides it."""
+class CatalogApi(Protocol):
+    """The part of `sessions` that the server provides to workers too."""
 
     async def list(self, cwd: str | None = None) -> "list[SessionInfo]": ...  # Unquoted, 3.14 finds this method.
+
+
+class SessionsApi(CatalogApi, Protocol):
+    """The server provides it to presentations."""
+
     async def attach(
         self, session_id: str | None, cwd: str, presentation_id: str, options: AttachOptions | None = None
     ) -> str: ...
-    async def suspend(self) -> None: ...
+    async def suspend(self) -> None: ...  # For a client that did not attach as `patient`, as mini's own do.
     async def others(self) -> int: ...
     async def standIn(self) -> None: ...
 
@@ -773,12 +790,13 @@ class WorkerApi(Protocol):
     """A worker provides it, for the server alone."""
 
     async def describe(
-        self, state_folder: str, journal_path: str, cwd: str, tools: list[str] | None = None
+        self, state_folder: str, journal_path: str, cwd: str, choices: Choices | None = None
     ) -> Json: ...
     async def detach(self, presentation_id: str) -> None: ...
 
 
 SESSIONS: Token[SessionsApi, SessionsEvent] = Token("sessions", SessionsApi)
+CATALOG: Token[CatalogApi, None] = Token("sessions", CatalogApi)
 LANE: Token[LaneApi, LaneEvent] = Token("lane", LaneApi)
 MODELS: Token[ModelsApi, ModelsEvent] = Token("models", ModelsApi)
 WORKER: Token[WorkerApi, None] = Token("worker", WorkerApi)
@@ -1081,7 +1099,7 @@ def remote(token: Token[Api, Any], call: Callable[[str, list[Any]], Awaitable[An
     """An object that turns `lane.steer("x")` into `call("lane.steer", ["x"])`."""
 
     def stub(method: str) -> Callable[..., Awaitable[Any]]:
-        return lambda *args: call(f"{token.name}.{method}", list(args))
+        return lambda *args, **named: call(f"{token.name}.{method}", in_order(token.methods[method], args, named))
 
     return cast("Api", types.SimpleNamespace(**{method: stub(method) for method in token.methods}))
 
@@ -1134,7 +1152,9 @@ class Client:
         trace: Trace | None = None,
     ) -> None:
         self.session_id = session_id
-        self.options: AttachOptions = options or {}  # For the next attach.
+        self.options: AttachOptions = {**(options or {})}  # For the next attach.
+        if model:
+            self.options["model"] = model
         self.observers: list[Observer] = []
         self.connected = False  # Attached, with a replica that is up to date.
         self.connections = 0  # How many times that has become so.
@@ -1143,7 +1163,6 @@ class Client:
         self.models = remote(MODELS, self._call)
         self._loop = loop
         self._start_server = start_server
-        self._model = model
         self._preview = preview
         self._trace = trace
         self._cwd = os.getcwd()
@@ -1151,7 +1170,8 @@ class Client:
         self._snapshot: Snapshot | None = None
         self._presentation_id = ""
         self._subscription_id = ""
-        self._has_gap = False  # In the events of that subscription.
+        self._has_gap = False  # The server dropped some events, so the rest are ignored until the next snapshot.
+        self._failure: Failure | None = None  # Why `run` has ended.
         self._became_connected = Signal()
 
     @property
@@ -1166,6 +1186,14 @@ class Client:
 
     async def run(self) -> NoReturn:
         """Stay attached. Raises Failure when the server refuses, or after several tries that got nowhere."""
+        self._failure = None
+        try:
+            await self._reconnect_until_hopeless()
+        except Failure as failure:
+            self._failure = failure
+            raise
+
+    async def _reconnect_until_hopeless(self) -> NoReturn:
         fruitless = 0
         tip = None
         while True:
@@ -1213,9 +1241,6 @@ class Client:
         self.session_id = await self.sessions.attach(named, self._cwd, self._presentation_id, options)
         if not named:
             self.options["create"] = True  # Should the worker die now, the session has no journal yet.
-        if self._model:
-            keep_default = True
-            checked(await self.lane.setModel(self._model, keep_default))
 
     async def _watch(self, newest: int | None = None) -> None:
         """First attach and rebase are the same: take a new subscription, then drop the old one.
@@ -1250,14 +1275,19 @@ class Client:
 
     async def until_connected(self) -> None:
         while not self.connected:
+            if self._failure:
+                raise self._failure
             await self._became_connected.wait()
 
     async def insist(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Make a call that is safe to repeat, again after each lost connection."""
-        while True:
-            await self.until_connected()
+        """Make a call that is safe to repeat, again after each lost connection. It is safe only in the same session."""
+        await self.until_connected()
+        session_id = self.session_id
+        while self.session_id == session_id:
             with suppress(Disconnected):
                 return await call()
+            await self.until_connected()
+        raise Failure("The session was left before it had answered.")
 
     async def command(self, call: Callable[[], Awaitable[Outcome]]) -> Outcome:
         """Like `insist`, and a refusal raises Failure."""
@@ -1277,7 +1307,7 @@ class Client:
 
     def switch_to_new_session(self) -> None:
         self.session_id = None
-        self._model = None
+        self.options.pop("model", None)
         self.options["join"] = False
         self.options["latest"] = False
         if self._peer:
@@ -1296,16 +1326,19 @@ class Client:
         await self._watch()
 
     def _prepare_to_attach_again(self) -> None:
-        """A session has no journal until its first input. If its worker is lost before that, it is made again."""
+        """Ask for the session as it is now, so that a choice made at the start does not undo a later one.
+
+        A session has no journal until its first input. If its worker is lost before that, it has to be made again.
+        """
         if not self._snapshot or self._snapshot["sessionId"] != self.session_id:
             return
         lane = self._snapshot["lane"]
         unused = not lane["transcript"]
         self.options["create"] = unused
-        self._model = None
+        self.options.pop("model", None)
         if unused and lane["configuration"]["model"]["modelId"]:
-            self._model = lane["configuration"]["model"]
-        if "tools" in self.options:  # Another presentation may have changed them since.
+            self.options["model"] = lane["configuration"]["model"]
+        if "tools" in self.options:
             self.options["tools"] = lane["configuration"]["activeToolNames"]
 
     def _fold_models(self, event: ModelsEvent) -> None:
@@ -1346,7 +1379,7 @@ def checked(outcome: Outcome) -> Outcome:
 
 
 class Errand(Observer):
-    """One prompt, followed to its answer, as `-p` does. It goes by the replica, so a reconnection changes nothing.
+    """One prompt, followed to its answer, as `-p` does. After a gap in the events, it reads the entries again.
 
     With `on_event`, it passes the lane's events on, and stays until the `run_end`. `on_warning` gets
     notices, and word of each retry.
@@ -1360,27 +1393,31 @@ class Errand(Observer):
     ) -> None:
         client.observers.append(self)
         self._client = client
-        self._pass_on = on_event
+        self._narrator = Narrator(on_event, client.replica) if on_event else None
         self._warn = on_warning
         self._id = new_id()
+        self._has_asked = False
         self._text = ""
         self._stage: Literal["unsent", "waiting", "delivered", "overtaken"] = "unsent"
         self._answer: AssistantMessage | None = None
-        self._saw_run_end = False
+        self._is_behind = False
         self._changed = Signal()
 
     async def ask(self, text: str) -> AssistantMessage:
+        if self._has_asked:
+            raise Failure("An Errand asks once. Make another.")
+        self._has_asked = True
+        self._text = text
         try:
             await self._client.until_connected()
-            self._text = text
             self._stage = "waiting"
             await self._client.send("followUp", text, self._id)
-            while not self._is_over():
-                await self._changed.wait()
+            await self._follow()
         finally:
             self._client.observers.remove(self)
+        if self._narrator:
+            self._narrator.finish()
         result = self._client.snapshot["lane"].get("lastResult")
-        self._pass_on_missed_end()
         await self._withdraw()
         if self._answer and self._answer["stopReason"] in ("stop", "length"):
             return self._answer
@@ -1396,23 +1433,19 @@ class Errand(Observer):
             return
         await self._client.send("followUp", self._text, self._id)  # Settles whether it arrived.
         await self._withdraw()
-        self.on_snapshot()
+        await self._read_again()
         if self._stage == "delivered" and not self._answer and self._client.snapshot["lane"]["operation"]:
-            keep_queued = True
-            await self._client.command(lambda: self._client.lane.abort(keep_queued))
+            await self._client.command(lambda: self._client.lane.abort(keep_queued=True))
 
     def on_snapshot(self) -> None:
-        transcript = self._client.snapshot["lane"]["transcript"]
-        ids = [entry["id"] for entry in transcript]
-        start = ids.index(self._id) if self._id in ids else 0  # Nothing before the prompt can be its answer.
-        for entry in transcript[start:]:
-            self._see(entry)
+        if self._narrator:
+            self._narrator.catch_up(self._client.snapshot["lane"])
+        self._is_behind = self._stage != "unsent"
         self._changed.fire()
 
     def on_event(self, event: Event) -> None:
-        if self._pass_on:
-            self._pass_on(event)
-        self._saw_run_end = event["type"] == "run_end"
+        if self._narrator:
+            self._narrator.tell(event, self._client.snapshot["lane"])
         if event["type"] == "entry_added":
             self._see(event["entry"])
         elif event["type"] == "retry_scheduled":
@@ -1424,6 +1457,33 @@ class Errand(Observer):
 
     def on_notice(self, message: str) -> None:
         self._warn(message)
+
+    async def _follow(self) -> None:
+        while self._is_behind or not self._is_over():
+            if self._is_behind:
+                await self._catch_up()
+            else:
+                await self._changed.wait()
+
+    async def _catch_up(self) -> None:
+        """Entries do not say where a run ends. If another prompt came before any answer, only the worker can tell."""
+        self._is_behind = False
+        messages = [entry["message"] for entry in await self._read_again() if entry["type"] == "message"]
+        turns = [message for message in messages if message["role"] != "toolResult" and not calls_of(message)]
+        if turns[1:] and turns[1]["role"] == "user":
+            await self._client.command(lambda: self._client.lane.prompt(self._text, self._id))
+
+    async def _read_again(self) -> list[Entry]:
+        """Sees the entries from the prompt on, and returns them. A compaction may have taken it from the transcript."""
+        entries = self._client.snapshot["lane"]["transcript"]
+        if not self._is_queued() and all(entry["id"] != self._id for entry in entries):
+            branch = await self._client.whole_branch()
+            newest = self._client.snapshot["lane"]["transcript"]  # More may have come meanwhile.
+            entries = list({entry["id"]: entry for entry in branch + newest}.values())
+        own = list(itertools.dropwhile(lambda entry: entry["id"] != self._id, entries))
+        for entry in own:
+            self._see(entry)
+        return own
 
     def _see(self, entry: Entry) -> None:
         if entry["id"] == self._id:
@@ -1443,7 +1503,7 @@ class Errand(Observer):
         if not lane["operation"]:
             return True
         taken_back = self._stage == "waiting"
-        return taken_back or (self._stage == "overtaken" and not self._pass_on)
+        return taken_back or (self._stage == "overtaken" and not self._narrator)
 
     def _is_queued(self) -> bool:
         return any(queued["entryId"] == self._id for queued in self._client.snapshot["lane"]["queues"])
@@ -1452,15 +1512,35 @@ class Errand(Observer):
         if self._is_queued():
             await self._client.command(lambda: self._client.lane.dequeue(self._id))
 
-    def _pass_on_missed_end(self) -> None:
-        """The run may have ended while there was no connection."""
-        lane = self._client.snapshot["lane"]
-        if not self._pass_on or self._saw_run_end or lane["operation"] or "lastResult" not in lane:
+
+class Narrator:
+    """Passes events on to a reader that has no snapshot, and so makes up those that fell into a gap."""
+
+    def __init__(self, reader: Callable[[Event], None], lane: LaneState | None) -> None:
+        self._reader = reader
+        self._lane: LaneState | None = lane  # The replica, as far as the reader has been told.
+        self._told_run_end = False
+
+    def tell(self, event: Event, lane: LaneState) -> None:
+        self._lane = lane
+        self._told_run_end = event["type"] == "run_end"
+        event["lane"] = "main"
+        self._reader(event)
+
+    def catch_up(self, lane: LaneState) -> None:
+        if self._lane:
+            for event in events_between(self._lane, lane):
+                self.tell(event, lane)
+        self._lane = lane
+
+    def finish(self) -> None:
+        """The run may have ended in a gap."""
+        lane = self._lane
+        if self._told_run_end or not lane or lane["operation"] or "lastResult" not in lane:
             return
         result = lane["lastResult"]
         end: RunEnd = {
             "type": "run_end",
-            "lane": "main",
             "runId": result["operationId"],
             "status": result["status"],
             "tipId": result["tipId"],
@@ -1468,7 +1548,31 @@ class Errand(Observer):
         }
         if "error" in result:
             end["error"] = result["error"]
-        self._pass_on(end)
+        self.tell(end, lane)
+
+
+def events_between(old: LaneState, new: LaneState) -> Iterator[Event]:
+    """Enough to lead a reader from one snapshot's entries and progress to another's."""
+    before = old["operation"]
+    now = new["operation"]
+    known = {entry["id"] for entry in old["transcript"]}
+    missed = list(itertools.takewhile(lambda entry: entry["id"] not in known, reversed(new["transcript"])))
+    if before and "streamingMessage" in before:
+        yield {"type": "message_end", "runId": before["id"]}
+    if not before and now and now["kind"] == "run":
+        yield {"type": "run_start", "runId": now["id"], "startedAt": now["startedAt"]}
+    for entry in reversed(missed):
+        yield {"type": "entry_added", "entry": entry}
+    if not now:
+        return
+    for tool in now["runningTools"]:
+        call = {name: value for name, value in tool.items() if name not in ("status", "result")}
+        yield cast("ToolStart", {"type": "tool_start", "runId": now["id"], **call})
+    if "streamingMessage" in now:
+        message = now["streamingMessage"]
+        yield {"type": "message_start", "runId": now["id"], "message": {**message, "content": []}}
+        for index, block in enumerate(message["content"]):
+            yield {"type": "message_delta", "runId": now["id"], "index": index, "block": block.copy()}
 
 
 # --- Reading a lane ---
@@ -1549,8 +1653,16 @@ def refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not JSON")
 
 
+def finite_float(digits: str) -> float:
+    """1e999 is JSON, but it would be read as infinity, which could not be passed on."""
+    number = float(digits)
+    if math.isinf(number):
+        raise ValueError(f"{digits[:20]} is too large")
+    return number
+
+
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
-from_json = json.JSONDecoder(parse_constant=refuse_constant).decode
+from_json = json.JSONDecoder(parse_constant=refuse_constant, parse_float=finite_float).decode
 
 
 def encode_frame(frame: Frame) -> bytes:
@@ -1666,9 +1778,13 @@ class Connection:
         lines = self._incoming.feed(data)
         if max(map(len, [*lines[:1], self._incoming.unfinished])) > MAX_FRAME_BYTES:
             self.close("sent a frame over 64 MiB")
-        for line in lines:
-            if line and not self._closed:
-                self._on_line(line)
+        try:
+            for line in lines:
+                if line and not self._closed:
+                    self._on_line(line)
+        except Exception:
+            self.close("was dropped after an error")  # The lines after that one are lost, so a client must watch anew.
+            raise
 
     def _flush(self) -> None:
         if self._closed:
@@ -1940,7 +2056,7 @@ class Loop:
         woken: Future[None] = Future()
         wake = functools.partial(woken.resolve, None)
         future.waiters.append(wake)
-        timer = self.later(within, wake) if within else None
+        timer = None if within is None else self.later(within, wake)
         try:
             await woken
         finally:
@@ -2158,6 +2274,17 @@ def parameters_of(function: Callable[..., Any]) -> list[Field]:
     names = function.__code__.co_varnames[1 : function.__code__.co_argcount]
     required = len(names) - len(function.__defaults__ or ())
     return [Field(name, hints.get(name, Any), index < required) for index, name in enumerate(names)]
+
+
+def in_order(method: Callable[..., Any], args: Sequence[Any], named: Json) -> list[Any]:
+    """On the wire, arguments have no names."""
+    if not named:
+        return list(args)
+    import inspect
+
+    bound = inspect.signature(method).bind(None, *args, **named)
+    bound.apply_defaults()
+    return list(bound.args[1:])
 
 
 def keyword_names(function: Callable[..., Any]) -> tuple[str, ...]:

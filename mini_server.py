@@ -19,15 +19,17 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, cast
 
 from mini_proto import (
+    CATALOG,
     MAX_NAME_LENGTH,
     OPEN_ELSEWHERE,
     PROTOCOL,
     SESSIONS,
     WORKER,
     AttachOptions,
+    Choices,
     EventFrame,
     Failure,
     Future,
@@ -55,28 +57,14 @@ from mini_proto import (
 # `attach` ties the connection to a worker, and from then on any other call goes to that worker, so a presentation never
 # learns who answers what. The server knows nothing of lanes or models: it routes by what the worker has announced.
 
-IDLE_EXIT_S = 10  # Outlasts a quick restart of the last presentation, and little else, so upgrades take effect.
+IDLE_EXIT_S = 10  # Long enough for the last presentation to restart. Short, so that an upgrade soon takes effect.
 
 
 class Catalog:
-    """The `sessions` service as a worker sees it."""
+    """The part of the `sessions` service that needs no attachment. It is all that a worker gets."""
 
     async def list(self, cwd: str | None = None) -> list[SessionInfo]:
         return list(stored_sessions(cwd and real_directory(cwd)))
-
-    async def attach(
-        self, session_id: str | None, cwd: str, presentation_id: str, options: AttachOptions | None = None
-    ) -> str:
-        raise Failure("Only a presentation can attach.")
-
-    async def suspend(self) -> None:
-        raise Failure("Only a presentation can suspend.")
-
-    async def others(self) -> int:
-        raise Failure("Only a presentation has others.")
-
-    async def standIn(self) -> None:
-        raise Failure("Only a presentation can stand in.")
 
 
 class Presentation(Catalog):
@@ -100,7 +88,7 @@ class Presentation(Catalog):
         offered = [name for name in self._worker.peer.announced if name != WORKER.name]
         if method.partition(".")[0] not in offered:
             raise Failure(f"{missing}, and the worker has {offered}.")
-        self._misses_events = False
+        self._misses_events = False  # It is reading again. It has been sent `events_lost`, so it will watch anew.
         return await self._worker.peer.call(method, args, sender=self.id)
 
     def relay(self, event: EventFrame) -> None:
@@ -131,7 +119,7 @@ class Presentation(Catalog):
         if options.get("patient"):
             self.peer.excuse_silence("always")
         try:
-            await worker.open_session(options.get("tools"))
+            await worker.open_session(choices_in(options))
         except BaseException:
             if self._worker is worker:
                 self.leave()
@@ -184,7 +172,8 @@ class Presentation(Catalog):
             return
         self._worker = None
         worker.remove(self)
-        note_departure(worker.session, self.options, unseen=self._stands_in and not worker.has_screen())
+        ended_unseen = self._stands_in and not worker.has_screen()  # Only a screen or the run's end sends one away.
+        note_departure(worker.session, self.options, ended_unseen)
         if not worker.presentations and worker is not next_worker:
             worker.peer.close()
 
@@ -197,6 +186,10 @@ def check_attach(presentation_id: str, options: AttachOptions) -> None:
         )
     if not 0 < len(presentation_id) <= MAX_NAME_LENGTH:
         raise Failure(f"A presentation id has 1 to {MAX_NAME_LENGTH} characters.")
+
+
+def choices_in(options: AttachOptions) -> Choices:
+    return cast("Choices", {name: value for name, value in options.items() if name in Choices.__annotations__})
 
 
 class Server:
@@ -258,15 +251,15 @@ class Worker:
         self._log_start = len(read_log())
         self._process, ends = start_process(command, options)
         self.peer = Peer(loop, ends, "worker", relay=self._relay)
-        self.peer.provide(SESSIONS, Catalog())
+        self.peer.provide(CATALOG, Catalog())
 
-    async def open_session(self, tools: list[str] | None) -> None:
+    async def open_session(self, choices: Choices) -> None:
         """Returns once the journal is open, or raises why it is not."""
         worker = self.peer.use(WORKER)
-        if tools is None:
+        if choices:
+            await worker.describe(state_path(), self.session["path"], self.session["cwd"], choices)
+        else:  # Someone's own worker may take no more than these.
             await worker.describe(state_path(), self.session["path"], self.session["cwd"])
-        else:
-            await worker.describe(state_path(), self.session["path"], self.session["cwd"], tools)
 
     def _relay(self, event: EventFrame) -> None:
         """An addressed event crosses once, to its presentation. Any other goes to all."""
@@ -525,7 +518,7 @@ def move_session(session: SessionInfo, cwd: str) -> SessionInfo:
 
 # --- Marks ---
 # Empty files beside a journal. The time of ID.used is when a presentation last came or a terminal last left. It decides
-# what `--continue` opens, because by the journals' own times that would be a `mini -p` that some command had run.
+# what `--continue` opens, because by the journals' own times that would be a `mini -p` that a terminal's command ran.
 # ID.unseen says that a run ended with no screen attached. Marks are hints, so a failure to make one is ignored.
 
 

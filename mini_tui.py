@@ -127,7 +127,7 @@ class App(Observer):
         self.background: Background = Background(loop, self.screen.notices, self._after_task)
         self.dialogs: Dialogs = Dialogs(self.screen, self.background, self.painter)
         self.commands: Commands = Commands(
-            loop, client, terminal, self.screen, self.dialogs, self.background, self.ending
+            loop, client, terminal, self.screen, self.outbox, self.dialogs, self.background, self.ending
         )
         self.completer: Completer = Completer(loop, client, self.screen, self.dialogs)
         self._loop = loop
@@ -642,6 +642,7 @@ class Commands(Observer):
         client: Client,
         terminal: Terminal,
         screen: Screen,
+        outbox: Outbox,
         dialogs: Dialogs,
         background: Background,
         ending: Future[Ending],
@@ -651,6 +652,7 @@ class Commands(Observer):
         self._terminal = terminal
         self._screen = screen
         self._notices = screen.notices
+        self._outbox = outbox
         self._dialogs = dialogs
         self._background = background
         self._ending = ending
@@ -764,6 +766,7 @@ class Commands(Observer):
         return await self._dialogs.ask(menu_of("undo the edits too? commands are not undone", choices))
 
     async def new(self) -> None:
+        await self._outbox.settle()  # What is on its way may start a run.
         if has_work(self._client):
             others = await self._client.insist(self._client.sessions.others)
             if not others:

@@ -57,6 +57,8 @@ from mini_proto import (
     AssistantMessage,
     Block,
     Cancelled,
+    Check,
+    Choices,
     CompactionEntry,
     CompactionReason,
     Connection,
@@ -245,6 +247,7 @@ class Journal:
         """Each record in turn, and None for a line that cannot be read."""
         if not os.path.exists(self.path):
             return
+        check = validator(Record)
         try:
             with open(self._open().fileno(), "rb", 1 << 16, closefd=False) as lines:
                 lines.seek(0)
@@ -252,7 +255,7 @@ class Journal:
                     self.size += len(line)
                     self._ends_mid_line = not line.endswith(b"\n")
                     if not line.isspace():
-                        yield self._parse(line)
+                        yield self._parse(line, check)
         except OSError as error:
             raise Failure(f"Cannot open the journal {self.path}: {error.strerror}.") from None
 
@@ -312,7 +315,7 @@ class Journal:
         if not os.path.exists(self.path) or not os.path.samestat(os.stat(self.path), os.fstat(file.fileno())):
             raise OSError(errno.ESTALE, "it was deleted or replaced, so the session must be closed and opened again")
 
-    def _parse(self, line: bytes) -> Record | None:
+    def _parse(self, line: bytes, check: Check) -> Record | None:
         """Damage that is still JSON is caught here too, before it can poison a request."""
         try:
             record = from_json(line.removeprefix(codecs.BOM_UTF8).decode())
@@ -322,7 +325,7 @@ class Journal:
             case {"type": "session", "version": int(version)} if version > FORMAT_VERSION:
                 formats = f"format {version}, and this one reads up to {FORMAT_VERSION}"
                 raise Failure(f"{self.path} is from a newer mini: it has {formats}. Upgrade mini to open it.")
-        if validator(Record)(record):
+        if check(record):
             return None
         return cast("Record", record)
 
@@ -736,7 +739,7 @@ class Agent:
 
     def _launch(self) -> None:
         self.ended = Future()
-        self._repeats = Repeats()
+        self._repeats = repeats_in(self._lane.context)
         self._task = self._loop.task(self._operate(self._lane.operation, self.ended))
         self._loop.soon(self._task.step)
 
@@ -922,9 +925,6 @@ class Subscriptions:
         for event in held:
             self._deliver(subscription_id, event)
 
-    def are_open(self) -> bool:
-        return bool(self._by_id)
-
     def publish(self, event: Event) -> None:
         event["lane"] = "main"
         if event["type"] == "notice" and not self._by_id:
@@ -990,9 +990,14 @@ class Session:
             lane.notify(f"This session's directory {lane.recorded_cwd} is gone, so it has moved to {lane.cwd}.")
             lane.commit({"type": "moved", "cwd": lane.cwd})
 
-    def limit_tools(self, names: list[str] | None) -> None:
-        if names is not None and names != self.lane.state["configuration"]["activeToolNames"]:
-            self.lane.commit(tools_update(names))
+    def apply(self, choices: Choices) -> None:
+        """One that is refused changes nothing."""
+        chosen = self.lane.state["configuration"]
+        tools = known_tools(choices["tools"]) if "tools" in choices else chosen["activeToolNames"]
+        if "model" in choices and choices["model"] != chosen["model"]:
+            self.models.choose_model(choices["model"], keep_default=True)
+        if tools != chosen["activeToolNames"]:
+            self.lane.commit(tools_update(tools))
 
 
 class LaneService:
@@ -1156,8 +1161,7 @@ class LaneService:
     @command
     async def setModel(self, model: ModelRef, keep_default: bool = False) -> None:
         self._session.models.choose_model(model, keep_default)
-        if self._subscriptions.are_open():  # Otherwise a first snapshot is awaited, and `start` will do this.
-            self._session.asker.get_ready()
+        self._session.asker.get_ready()
 
     @command
     async def setThinkingLevel(self, level: str) -> None:
@@ -1182,16 +1186,16 @@ class WorkerService:
         self._opening: Task | None = None
         self._opened: Future[Session] = Future()
 
-    async def describe(self, state_folder: str, journal_path: str, cwd: str, tools: list[str] | None = None) -> Json:
-        limit = None if tools is None else known_tools(tools)
+    async def describe(self, state_folder: str, journal_path: str, cwd: str, choices: Choices | None = None) -> Json:
+        choices = choices or {}
         if not self._opening:
             os.environ["MINI_HOME"] = state_folder
-            self._opening = self._loop.spawn(self._open(Journal(journal_path), cwd, limit))
+            self._opening = self._loop.spawn(self._open(Journal(journal_path), cwd, choices))
         session = await self._opened
-        session.limit_tools(limit)
+        session.apply(choices)
         return {"sessionPath": journal_path, "cwd": cwd}
 
-    async def _open(self, journal: Journal, cwd: str, limit: list[str] | None) -> None:
+    async def _open(self, journal: Journal, cwd: str, choices: Choices) -> None:
         """A task of its own, since the presentation that asked first may leave before it is done."""
         with suppress(OSError):  # If it is gone, the tools say so.
             os.chdir(cwd)
@@ -1199,7 +1203,7 @@ class WorkerService:
             session = Session(self._loop, self._peer, journal, cwd, self._env)
             await session.lane.replay(self._loop)
             session.abort_if_unsafe()
-            session.limit_tools(limit)
+            session.apply(choices)
         except Failure as error:
             self._opened.fail(error)
             return
@@ -1845,6 +1849,7 @@ REPEATS_NOTED = 3
 REPEATS_FATAL = 10
 POLLING_S = 5  # A call that takes longer is waiting for something,
 POLLING_BORNE_S = 3600  # and may do so for this long.
+REPEAT_NOTE = "\n[You keep repeating this call and getting the same result. Try another way, or ask the user.]"
 
 
 class Repeats:
@@ -1856,7 +1861,8 @@ class Repeats:
         self._news_at = 0.0
 
     def count(self, call: ToolCall, result: ToolResultMessage, began: float, ended: float) -> int:
-        key = hash((call["name"], json.dumps(call["arguments"], sort_keys=True), to_json(result["content"])))
+        outcome = (text_of(result).removesuffix(REPEAT_NOTE), to_json(images_in(result)))
+        key = hash((call["name"], json.dumps(call["arguments"], sort_keys=True), outcome))
         if key not in self._ever_seen:
             self._ever_seen.add(key)
             self._counts.clear()
@@ -1869,9 +1875,18 @@ class Repeats:
         return self._counts[key]
 
 
+def repeats_in(context: Context) -> Repeats:
+    """The count since the last input. A call that kills its worker each time must not get a fresh one each time."""
+    since_input = itertools.takewhile(lambda exchange: exchange.first["role"] != "user", reversed(context.exchanges))
+    repeats = Repeats()
+    for exchange in reversed(list(since_input)):
+        for call, result in zip(calls_of(exchange.first), exchange.results, strict=False):
+            repeats.count(call, result, began=0, ended=0)
+    return repeats
+
+
 def note_repeats(result: ToolResultMessage, times: int) -> None:
-    note = "\n[You keep repeating this call and getting the same result. Try another way, or ask the user.]"
-    result["content"][0] = text_block(text_of(result) + note)
+    result["content"][0] = text_block(text_of(result) + REPEAT_NOTE)
     result.setdefault("details", {})["repeated"] = times
 
 

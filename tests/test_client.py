@@ -1,14 +1,15 @@
 """`Client` and `Errand` in this process, against a real server and worker."""
 
+import copy
 import os
 import sys
 
 import pytest
 from harness import eventually, finish, said, worker_after
-from scripted import Say, error
+from scripted import Say, error, use
 
 import mini_proto
-from mini_proto import Client, Errand, Failure, Future, Loop, Observer
+from mini_proto import Client, Errand, Failure, Future, Loop, Observer, reduce
 
 
 class Presentation(Observer):
@@ -180,8 +181,7 @@ def test_after_a_crash_it_attaches_to_the_same_session(box, shown, victim):
 
 def test_a_session_with_no_journal_yet_keeps_its_id_and_model_across_a_crash(box, shown):
     session_id = shown.client.session_id
-    keep_default = True
-    shown.finish(shown.client.lane.setModel({"provider": "scripted", "modelId": "understudy"}, keep_default))
+    shown.finish(shown.client.lane.setModel({"provider": "scripted", "modelId": "understudy"}, keep_default=True))
     box.crash("worker")
     shown.ask("hi")
     assert shown.client.session_id == session_id
@@ -306,3 +306,105 @@ def test_an_errand_reports_an_end_that_it_missed_while_disconnected(box, shown):
     eventually(lambda: other.idle() == "completed")
     assert said(shown.finish(answer)) == "found"
     assert [event["status"] for event in passed_on if event["type"] == "run_end"] == ["completed"]
+
+
+def miss_what_follows(box, shown, **errand):
+    """Starts an errand, and takes the server away. Returns its answer to come, and another presentation."""
+    _, answer = shown.start(Errand(shown.client, **errand).ask("mine"))
+    shown.until(lambda: box.model.requests and "message_start" in shown.told)
+    box.crash("server")
+    return answer, box.attach(shown.client.session_id)  # The client's loop stands still meanwhile.
+
+
+def test_an_errand_never_takes_the_answer_to_a_later_prompt_for_its_own(box, shown):
+    box.script(Say(ending="hang"), use("bash", command="sleep 600"), Say("theirs"))
+    answer, other = miss_what_follows(box, shown)
+    eventually(lambda: other.lane()["operation"]["runningTools"])
+    other.call("lane.abort")
+    other.call("lane.prompt", "another")
+    with pytest.raises(Failure, match="aborted"):
+        shown.finish(answer)
+
+
+def test_an_errand_that_was_steered_in_a_gap_still_gets_its_answer(box, shown):
+    box.script(Say(ending="hang"), use("bash", command="until [ -e go ]; do sleep .02; done"), Say("steered"))
+    answer, other = miss_what_follows(box, shown)
+    box.requests(2)
+    other.call("lane.steer", "and this")
+    (box.cwd / "go").touch()
+    other.idle()
+    assert said(shown.finish(answer)) == "steered"
+
+
+def test_an_errand_finds_an_answer_that_was_compacted_in_a_gap(box, shown):
+    box.script(Say(ending="hang"), Say("found " * 20_000), Say("theirs"), Say("a summary"))
+    answer, other = miss_what_follows(box, shown)
+    other.idle()
+    other.call("lane.prompt", "another")
+    assert other.call("lane.compact") == {"ok": True}
+    other.call("lane.prompt", "one more")
+    assert said(shown.finish(answer)).startswith("found")
+
+
+@pytest.mark.parametrize("step", [Say("half", ending="hang"), use("bash", command="echo begun; sleep 600")])
+def test_the_events_that_an_errand_passes_on_lead_to_the_replica_across_a_crash(box, shown, step):
+    box.script(step, Say("whole"))
+    own = copy.deepcopy(shown.client.replica)
+    passed_on = []
+    _, answer = shown.start(Errand(shown.client, lambda event: passed_on.append(copy.deepcopy(event))).ask("go"))
+    shown.until(lambda: "message_delta" in shown.told if step.ending == "hang" else "tool_update" in shown.told)
+    box.crash("worker")
+    shown.finish(answer)
+    for event in passed_on:
+        reduce(own, event)
+    assert own["transcript"] == shown.client.replica["transcript"]
+    bounds = [event["type"] for event in passed_on if event["type"] in ("message_start", "message_end")]
+    assert bounds == ["message_start", "message_end"] * 2
+
+
+def test_an_errand_refuses_a_second_prompt(shown):
+    errand = Errand(shown.client)
+    shown.finish(errand.ask("one"))
+    with pytest.raises(Failure, match="asks once"):
+        shown.finish(errand.ask("two"))
+
+
+# --- Misuse and accidents ---
+
+
+def test_input_in_flight_is_not_sent_again_to_a_new_session(shown):
+    _, sent = shown.start(shown.client.send("steer", "deploy", "id"))
+    shown.client.switch_to_new_session()
+    with pytest.raises(Failure, match="was left"):
+        shown.finish(sent)
+    assert shown.texts() == []
+
+
+def test_a_client_leaves_the_options_that_it_was_given_alone(box, shown):
+    options = {"env": box.env}
+    client = Client(shown.loop, box.connect, options=options)
+    staying = shown.loop.spawn(client.run())
+    shown.finish(client.until_connected())
+    staying.cancel()
+    assert options == {"env": box.env}
+
+
+def test_a_client_that_was_refused_says_so_to_every_later_call(box, shown):
+    client = Client(shown.loop, box.connect, "no-such-session")
+    shown.loop.spawn(client.run())
+    for _ in range(2):
+        with pytest.raises(Failure, match="No session"):
+            shown.finish(client.until_connected())
+
+
+def test_an_observers_error_does_not_leave_the_replica_wrong(shown):
+    class Clumsy(Observer):
+        def on_event(self, event):
+            shown.client.observers.remove(self)
+            raise KeyError
+
+    shown.client.observers.append(Clumsy())
+    shown.start(shown.client.send("steer", "hi", "id"))
+    with pytest.raises(KeyError):
+        shown.until(lambda: False)
+    shown.until(lambda: shown.texts() == ["hi", "done"])

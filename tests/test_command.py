@@ -74,6 +74,7 @@ def test_json_names_its_session_once_even_across_a_crash(box):
         (["-p"], "piped", "piped"),
         (["-p", "--model=scripted/actor", "ask"], "", "ask"),
         (["--tools=read, bash", "-p", "ask"], "", "ask"),
+        (["-p", "--tools=read, bash"], "piped", "piped"),
         (["-p", "--json"], "piped", "piped"),
         (["ask", "-p"], "piped", "ask\n\npiped"),
         (["-p", "--", "--json"], "", "--json"),

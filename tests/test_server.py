@@ -57,12 +57,13 @@ def test_a_snapshot_and_its_events_equal_a_fresh_snapshot(box, seed):
         b"null",
         b'{"kind":[]}',
         b'{"kind":"call","id":1,"method":"lane.prompt","args":[NaN]}',
+        b'{"kind":"call","id":1,"method":"lane.prompt","args":[1e999]}',
         b'{"kind":"call","id":{},"method":"x","args":[]}',
         b'{"kind":"call","id":1,"method":"lane.setModel","args":' + b"[" * 500 + b"]" * 500 + b"}",
         b'{"kind":"call","id":"' + b"x" * 500 + b'","method":"x","args":[]}',
         b'"' + b"x" * (65 << 20),
     ],
-    ids=["syntax", "null", "kind", "nan", "id", "deep", "long id", "huge"],
+    ids=["syntax", "null", "kind", "nan", "infinite", "id", "deep", "long id", "huge"],
 )
 def test_a_malformed_frame_closes_only_its_sender(box, line):
     good = box.attach()

@@ -156,6 +156,40 @@ def test_a_quit_pauses_a_run_and_does_not_abort_it(box):
     assert box.attach(wire.session).idle() == "completed"
 
 
+def pause_a_request(box):
+    box.script(Say(ending="hang"))
+    wire = box.attach()
+    wire.call("lane.steer", "go")
+    box.requests(1)
+    wire.leave()
+    eventually(lambda: not box.workers())
+
+
+def test_a_paused_run_resumes_on_the_model_that_the_flag_names(box):
+    pause_a_request(box)
+    assert box.mini("-c", "--model", "scripted/other", "-p", "more")[0] == 0
+    assert [request.body["model"] for request in box.model.requests] == ["actor", "other", "other"]
+
+
+def test_a_mistyped_model_resumes_nothing(box):
+    box.script(use("bash", command=UNTIL_RELEASED))
+    wire = box.attach()
+    wire.call("lane.steer", "go")
+    started(box)
+    wire.leave()
+    eventually(lambda: not box.workers())
+    before = wire.journal.read_bytes()
+    assert "Unknown provider" in box.mini("-c", "--model", "nope/x", "-p", "more")[2]
+    assert wire.journal.read_bytes() == before
+
+
+def test_a_call_that_kills_its_worker_each_time_fails_the_run_in_the_end(box):
+    box.model.policy = lambda request: use("bash", command="kill -9 $PPID")
+    status, _, complaint = box.mini("-p", "go")
+    assert (status, len(box.model.requests)) == (1, 10)
+    assert "same call 10 times" in complaint
+
+
 @pytest.mark.parametrize("how", ["worker", "server", "quit"])
 def test_what_a_command_had_printed_outlives_its_worker(box, how):
     wire = box.attach()
