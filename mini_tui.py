@@ -1010,7 +1010,7 @@ class Screen:
         if self.editor.is_shell:
             return "enter runs this in the shell", YELLOW
         if self.editor.text.startswith("!"):
-            return "that ! was not typed, so enter sends this to the model", YELLOW
+            return "enter sends this to the model; to run it, type the ! again", YELLOW
         return "", DIM
 
     def _waiting(self, lane: LaneState, stranded: list[str], width: int) -> list[Row]:
