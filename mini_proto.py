@@ -622,7 +622,7 @@ class SessionInfo(TypedDict):
 
 
 class Choices(TypedDict, total=False):
-    """They are made for a session before anything in it resumes."""
+    """What a presentation can set as it attaches. The worker applies it before any paused run resumes."""
 
     tools: list[str]
     model: ModelRef  # The default for new sessions stays as it is.
@@ -673,7 +673,7 @@ class SessionsApi(CatalogApi, Protocol):
     async def attach(
         self, session_id: str | None, cwd: str, presentation_id: str, options: AttachOptions | None = None
     ) -> str: ...
-    async def suspend(self) -> None: ...  # For a client that did not attach as `patient`, as mini's own do.
+    async def suspend(self) -> None: ...  # mini's own presentations attach as `patient` instead.
     async def others(self) -> int: ...
     async def standIn(self) -> None: ...
 

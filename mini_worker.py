@@ -991,7 +991,7 @@ class Session:
             lane.commit({"type": "moved", "cwd": lane.cwd})
 
     def apply(self, choices: Choices) -> None:
-        """One that is refused changes nothing."""
+        """If either choice is refused, neither is made."""
         chosen = self.lane.state["configuration"]
         tools = known_tools(choices["tools"]) if "tools" in choices else chosen["activeToolNames"]
         if "model" in choices and choices["model"] != chosen["model"]:
@@ -1063,9 +1063,7 @@ class LaneService:
     async def shell(self, command: str, entry_id: str | None = None) -> None:
         """It answers once the command is on record, as `steer` does. Events tell the rest."""
         if self._is_new(entry_id):
-            self._require_idle()
-            if self._lane.state["queues"]:  # The command's end would send it to the model.
-                raise Failure("Input is still queued behind a run that failed. Take it back first.")
+            self._require_nothing_pending()
             check_input(command, [])
             command = well_formed(command)
             self._agent.begin(
@@ -1088,6 +1086,12 @@ class LaneService:
             raise Failure(
                 f"The session is busy with a {operation['kind'].replace('shell', 'command')}. Wait, or abort it."
             )
+
+    def _require_nothing_pending(self) -> None:
+        """For an operation that is not a run. Its end would send the model what a failed run has left queued."""
+        self._require_idle()
+        if self._lane.state["queues"]:
+            raise Failure("Input is still queued behind a run that failed. Take it back first.")
 
     @command
     async def abort(self, keep_queued: bool = False) -> Outcome:
@@ -1116,7 +1120,7 @@ class LaneService:
 
     @command
     async def compact(self) -> None:
-        self._require_idle()
+        self._require_nothing_pending()
         if not self._session.compactor.can_help("manual"):
             raise Failure("Nothing to compact: the whole conversation is recent enough to stay as it is.")
         self._agent.begin({"type": "compaction_start", "reason": "manual", **starting()})
@@ -2746,7 +2750,7 @@ MAX_OUTPUT_BYTES = 16_000  # It is sent again with every later request.
 RAW_END_BYTES = 64 << 10  # Of each end, before cleaning, which may shrink it a lot.
 LIVE_BYTES = 8000
 LIVE_LINES = 200
-OUTPUT_NOTE = r"(?m)^\[\d+ bytes are left out here, .*? of (\d+)\. (.*)]$"  # Finds what `Output.report` writes.
+OUTPUT_NOTE = r"(?m)^\[\d+ bytes are left out here, .*? of (\d+)\. (.{1,500})]$"  # Finds what `Output.report` writes.
 
 # Some children, such as timeout(1), leave the process group. On Linux, /proc finds those that are still in the session.
 GUARD = """
@@ -5258,11 +5262,13 @@ class Provider:
         yield from self._keys().values()
         routes: list[Route] = [{"baseUrl": self.address}, self.declared, *self.declared.get("models", ())]
         for route in (*routes, *self.declared.get("modelOverrides", {}).values()):
-            yield from re.findall(KEY_IN_QUERY, route.get("baseUrl", ""))
-            for name, value in route.get("headers", {}).items():
-                if re.search(CREDENTIAL_HEADER, name):
-                    with suppress(Failure):
-                        yield expand(str(value), "").removeprefix("Bearer ")
+            settings = re.findall(KEY_IN_QUERY, route.get("baseUrl", ""))
+            settings += [
+                value for name, value in route.get("headers", {}).items() if re.search(CREDENTIAL_HEADER, name)
+            ]
+            for setting in settings:
+                with suppress(Failure):
+                    yield expand(str(setting), "").removeprefix("Bearer ")
 
     @property
     def is_configured(self) -> bool:

@@ -53,14 +53,15 @@ def test_a_command_is_refused_while_the_session_is_busy(box):
     assert "busy" in wire.call("lane.shell", "touch ran")["error"]
 
 
-def test_a_command_does_not_set_off_input_that_a_failed_run_left_queued(box):
+@pytest.mark.parametrize("call", [("lane.shell", "true"), ("lane.compact",)], ids=str)
+def test_no_other_operation_sets_off_input_that_a_failed_run_left_queued(box, call):
     box.script(use("bash", command="until [ -e go ]; do sleep .02; done"), error(401, "no"))
     wire = box.attach()
     wire.call("lane.steer", "first")
     wire.call("lane.followUp", "second")
     (box.cwd / "go").touch()
     assert wire.idle() == "failed"
-    assert "Take it back" in wire.call("lane.shell", "true")["error"]
+    assert "Take it back" in wire.call(*call)["error"]
 
 
 def test_a_command_that_is_sent_again_runs_once(box):

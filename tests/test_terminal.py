@@ -394,6 +394,27 @@ def test_a_draft_that_was_set_aside_for_the_history_is_left_on_exit(box):
     pane.type("half a thought", "Up", "C-c", "C-d").shows("Not sent: half a thought")
 
 
+def test_a_key_typed_after_login_is_neither_saved_nor_printed_on_exit(box):
+    box.connect()
+    pane = opened(box).type("earlier", "Enter").shows("done").type("/login sk-typed", "Enter").shows("Type it alone")
+    (terminal,) = presentations(box)
+    os.kill(terminal, signal.SIGTERM)
+    assert "sk-typed" not in pane.shows("To continue").text()
+    assert not list(box.state.glob("drafts/*"))
+
+
+def test_new_waits_for_a_prompt_that_is_on_its_way(box):
+    box.connect()
+    box.script(Say(ending="hang"))
+    pane = opened(box)
+    (worker,) = box.workers()
+    os.kill(worker, signal.SIGSTOP)
+    pane.type("deploy").shows("> deploy").type("Enter").hides("> deploy")
+    pane.type("/new").shows("> /new").type("Enter").hides("> /new")
+    os.kill(worker, signal.SIGCONT)
+    pane.shows("/new would pause this run")
+
+
 def test_a_model_can_be_named_after_the_command(box):
     opened(box).type("/model scripted/other", "Enter").shows("other · ").type("hi", "Enter")
     assert box.requests(1)[0].body["model"] == "other"

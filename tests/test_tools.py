@@ -583,6 +583,12 @@ def test_a_key_in_an_address_is_hidden(box):
     assert f"version=1&api-key={STAND_IN}" in box.tool("bash", command="cat ~/.mini/models.json")[1]
 
 
+def test_a_key_that_an_address_takes_from_any_variable_is_hidden(box):
+    box.configure(baseUrl=box.model.url + "?key=${GATEWAY}")
+    box.attach(env=box.env | {"GATEWAY": SECRET})
+    assert box.tool("bash", command="echo $GATEWAY")[1] == STAND_IN
+
+
 @pytest.mark.parametrize("start", range(975, 1000, 8))
 def test_a_long_error_is_not_cut_inside_a_key(box, start):
     box.script(error(401, f"{'x' * start} {KEY} is wrong"))
